@@ -1,0 +1,245 @@
+/* fastopt: gradient-descent update kernels on buffers that the caller owns.
+ *
+ *     fastopt_rule rule = fastopt_default_rule(FASTOPT_ADAM);
+ *     fastopt_param param = {.rule = &rule, .size = n, .weights = w, .grad = g};
+ *     size_t bytes;
+ *     fastopt_state_size(&param, NULL, &bytes);
+ *     fastopt_state_init(&param, NULL, malloc(bytes));
+ *     for (...) { compute g; fastopt_step(&param, 1, NULL, NULL); }
+ *
+ * Calls are re-entrant, never print, exit or abort, and start no thread unless given a pool. A
+ * dense step allocates nothing. A call that refuses its arguments has changed nothing. Results
+ * have the same bits for any thread count, instruction set and floating-point mode of the host.
+ *
+ * Start every struct from zero: zero is each field's default. Later versions of one ABI give
+ * meaning to the `reserved` fields, which must be zero until then, and never move a field. */
+#ifndef FASTOPT_H
+#define FASTOPT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define FASTOPT_API __attribute__((visibility("default")))
+#else
+#define FASTOPT_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* BEGIN DECLARATIONS: cffi reads from here to the matching end. */
+
+#define FASTOPT_ABI_VERSION 1
+#define FASTOPT_MAX_STATES 4    /* state arrays per parameter */
+#define FASTOPT_BLOCK 128       /* elements that share one scale in int8 state */
+#define FASTOPT_MAX_WINDOW 1024 /* AdaDec */
+#define FASTOPT_MAX_THREADS 256
+
+typedef enum fastopt_status {
+    FASTOPT_OK,
+    /* A gradient was NaN, infinite or huge. `fastopt_result.applied` says what became of the step.
+     */
+    FASTOPT_NONFINITE_GRADIENT,
+    FASTOPT_NULL_POINTER,
+    FASTOPT_BAD_RULE,
+    FASTOPT_BAD_HYPERPARAMETER,
+    FASTOPT_BAD_OPTION,
+    FASTOPT_BAD_SIZE,
+    FASTOPT_BAD_DTYPE,
+    FASTOPT_BAD_ALIGNMENT,
+    FASTOPT_BAD_CLOCK,
+    FASTOPT_BAD_ROW,
+    FASTOPT_UNSUPPORTED_WITH_ROWS,
+    FASTOPT_RESERVED_FIELD,
+    FASTOPT_UNKNOWN_ISA,
+    FASTOPT_OUT_OF_MEMORY
+} fastopt_status;
+
+enum fastopt_dtype {
+    FASTOPT_FLOAT32,
+    FASTOPT_FLOAT64,
+    FASTOPT_FLOAT16,
+    FASTOPT_BFLOAT16,
+    FASTOPT_INT8 /* state only: one code per element and one float scale per block */
+};
+
+enum fastopt_kind {
+    FASTOPT_SGD,
+    FASTOPT_ADAGRAD,
+    FASTOPT_RMSPROP,
+    FASTOPT_ADADELTA,
+    FASTOPT_ADADEC,
+    FASTOPT_ADAM,
+    FASTOPT_ADAMW,
+    FASTOPT_ADAMAX,
+    FASTOPT_NADAM,
+    FASTOPT_RADAM,
+    FASTOPT_LION
+};
+
+/* Hyperparameters, under torch.optim's names. Start from fastopt_default_rule. They may change
+ * between steps, except those that decide which state exists: momentum to or from zero, centered,
+ * amsgrad, rowwise, window, and ema_decay to or from zero. */
+typedef struct fastopt_rule {
+    int32_t kind;   /* enum fastopt_kind */
+    int32_t window; /* AdaDec */
+    double lr;
+    double weight_decay;
+    double eps;
+    double beta1, beta2;              /* the Adam family, Lion */
+    double momentum;                  /* SGD, RMSprop */
+    double dampening;                 /* SGD */
+    double lr_decay;                  /* Adagrad */
+    double initial_accumulator_value; /* Adagrad */
+    double alpha;                     /* RMSprop */
+    double rho;                       /* Adadelta */
+    double gamma;                     /* AdaDec */
+    double momentum_decay;            /* NAdam */
+    double ema_decay;                 /* for parameters that have an `ema` array */
+    bool maximize;
+    bool decoupled_weight_decay;
+    bool nesterov;          /* SGD */
+    bool averaged_momentum; /* SGD: m = momentum m + (1 - momentum) g */
+    bool eps_inside_sqrt;   /* Adagrad, RMSprop, Adam, AdamW */
+    bool rowwise;           /* Adagrad: one accumulator per row */
+    bool centered;          /* RMSprop */
+    bool amsgrad;           /* Adam, AdamW */
+    uint64_t reserved[8];
+} fastopt_rule;
+
+/* A parameter's own count of steps. All zero before the first. */
+typedef struct fastopt_clock {
+    int64_t step;
+    double mu_product; /* NAdam; not read while step is 0 */
+} fastopt_clock;
+
+/* One contiguous array of weights, and everything that goes with it. Arithmetic is float64 for
+ * float64 weights and float32 otherwise: "wide" below means that type. Arrays are aligned to their
+ * element, and nothing that a step writes may overlap another array of the same call. */
+typedef struct fastopt_param {
+    const fastopt_rule *rule;
+    int64_t size; /* elements */
+    void *weights;
+    void *grad; /* NULL leaves the parameter alone. Written only under zero_grads. */
+    void *copy; /* optional: receives the weights that the step updates */
+
+    /* Sparse gradients: `grad` holds row_count rows of row_width elements, for the rows that `rows`
+     * names in any order. Duplicates are summed first, in order. Other rows keep their bits. */
+    const int64_t *rows;
+    int64_t row_count; /* below 2^31 */
+    int64_t row_width; /* also needed by row-wise Adagrad */
+
+    /* Stochastic rounding depends on these. Give each parameter its own id, and a shard the index
+     * of its first element in the whole (a multiple of FASTOPT_BLOCK keeps int8 blocks the same).
+     */
+    int64_t id;
+    int64_t offset;
+
+    /* fastopt_state_init sets these. An engine may point them at arrays of its own instead. */
+    fastopt_clock *clock;
+    void *state[FASTOPT_MAX_STATES];
+    float *scales[FASTOPT_MAX_STATES]; /* for int8 state */
+    void *history;                     /* AdaDec: window - 1 wide planes of g^2, newest first */
+    int16_t *low_bits;                 /* of 16-bit weights; NULL rounds stochastically */
+    void *ema;                         /* optional, wide */
+    uint8_t state_dtype[FASTOPT_MAX_STATES];
+
+    uint8_t weight_dtype, grad_dtype, copy_dtype; /* enum fastopt_dtype */
+    bool sparse;
+    uint64_t reserved[2];
+} fastopt_param;
+
+/* How fastopt_state_init stores state. */
+typedef struct fastopt_storage {
+    uint8_t state_dtype;      /* FASTOPT_BFLOAT16 or FASTOPT_INT8; zero keeps it wide */
+    bool stochastic_rounding; /* for 16-bit weights, in place of low bits */
+    uint64_t reserved[2];
+} fastopt_storage;
+
+/* Does what `for (int32_t i = 0; i < count; i++) work(job, i);` does, on any threads, in any order.
+ */
+typedef void (*fastopt_work)(void *job, int32_t index);
+typedef void (*fastopt_parallel_for)(void *context, fastopt_work work, void *job, int32_t count);
+
+typedef struct fastopt_options {
+    double grad_scale;     /* gradients are divided by this; 0 for none */
+    double max_grad_norm;  /* clip by global L2 norm; 0 for none */
+    double max_grad_value; /* clip each element; 0 for none */
+
+    /* For a step made of several calls: fastopt_squared_norm summed over all of them. With NULL,
+     * a call that clips by norm or skips measures its own gradients. */
+    const double *squared_norm;
+
+    uint64_t seed;
+    int64_t *steps_taken; /* optional: goes up by one when the step is applied */
+
+    /* With no parallel_for, all work stays on the calling thread. */
+    fastopt_parallel_for parallel_for;
+    void *parallel_context;
+    int32_t threads; /* upper bound on parallel_for's count */
+
+    bool skip_nonfinite; /* read all gradients first, and drop the whole step if one is bad */
+    bool zero_grads;
+    uint64_t reserved[4];
+} fastopt_options;
+
+typedef struct fastopt_result {
+    double grad_norm; /* unscaled, before clipping; -1 if none was needed */
+    int64_t culprit;  /* index of the first parameter at fault; -1 if none, or if unknown */
+    bool applied;     /* weights, state and clocks moved */
+    uint64_t reserved[2];
+} fastopt_result;
+
+/* Compare with FASTOPT_ABI_VERSION before using a shared library. */
+FASTOPT_API int32_t fastopt_abi_version(void);
+
+FASTOPT_API const char *fastopt_status_message(int32_t status);
+
+/* torch.optim's defaults. An unknown kind gives a rule that every call refuses. */
+FASTOPT_API fastopt_rule fastopt_default_rule(int32_t kind);
+
+/* Bytes that fastopt_state_init needs. Reads the rule, size, row_width and weight_dtype.
+ * `storage` may be NULL. */
+FASTOPT_API fastopt_status fastopt_state_size(const fastopt_param *param,
+                                              const fastopt_storage *storage, size_t *bytes);
+
+/* Lays fresh state out in `memory` (8-byte aligned; 64 is faster) and points `param` at it. The
+ * average, kept if ema_decay is above zero, starts from the weights. The memory holds no pointers:
+ * to checkpoint, write it out; to resume, call this and then read it back. */
+FASTOPT_API fastopt_status fastopt_state_init(fastopt_param *param, const fastopt_storage *storage,
+                                              void *memory);
+
+/* One step on `count` parameters. `options` and `result` may be NULL.
+ *
+ * Bad gradients never reach weights or state. With skip_nonfinite the step is dropped (zero_grads
+ * still zeroes) and the status is FASTOPT_OK. Otherwise the status is FASTOPT_NONFINITE_GRADIENT:
+ * when a norm was needed nothing is written, and when not, the bad elements alone stay put. */
+FASTOPT_API fastopt_status fastopt_step(const fastopt_param *params, int64_t count,
+                                        const fastopt_options *options, fastopt_result *result);
+
+/* The squared L2 norm of the gradients as they are stored, before any grad_scale. Reads only the
+ * fields that describe gradients, and the thread fields of `options`. */
+FASTOPT_API fastopt_status fastopt_squared_norm(const fastopt_param *params, int64_t count,
+                                                const fastopt_options *options, double *total);
+
+/* A pool starts its threads on first need, and again after a fork. A call that finds it busy runs
+ * on its own thread. Set parallel_for = fastopt_pool_run and parallel_context = the pool. */
+typedef struct fastopt_pool fastopt_pool;
+FASTOPT_API fastopt_pool *fastopt_pool_create(void); /* NULL when out of memory */
+FASTOPT_API void fastopt_pool_destroy(fastopt_pool *pool);
+FASTOPT_API void fastopt_pool_run(void *pool, fastopt_work work, void *job, int32_t count);
+
+/* The instruction set in use: "avx512", "avx2", "neon" or "baseline". The best that the processor
+ * has is the default. Setting it holds for the whole process; NULL returns to the default. */
+FASTOPT_API const char *fastopt_isa(void);
+FASTOPT_API fastopt_status fastopt_set_isa(const char *name);
+
+/* END DECLARATIONS */
+
+#ifdef __cplusplus
+}
+#endif
+#endif

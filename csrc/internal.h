@@ -1,0 +1,127 @@
+/* What the driver, which is compiled once, shares with the kernels, compiled per instruction set.
+ */
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "fastopt.h"
+
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || \
+    defined(__RECIPROCAL_MATH__)
+#error "fastopt needs IEEE arithmetic: compile it without -ffast-math"
+#endif
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define NOINLINE static __attribute__((noinline, unused))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+/* The norm is summed in chunks of this many elements, counted from each parameter's start. */
+enum { NORM_CHUNK = 2048 };
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE size_t dtype_size(int dtype) {
+    return dtype == FASTOPT_FLOAT64   ? 8
+           : dtype == FASTOPT_FLOAT32 ? 4
+           : dtype == FASTOPT_INT8    ? 1
+                                      : 2;
+}
+
+INLINE void *element_at(const void *array, int dtype, int64_t index) {
+    return (char *)array + index * (int64_t)dtype_size(dtype);
+}
+
+INLINE int wide_dtype(const fastopt_param *param) {
+    return param->weight_dtype == FASTOPT_FLOAT64 ? FASTOPT_FLOAT64 : FASTOPT_FLOAT32;
+}
+
+/* The state arrays that a rule keeps under its present options. */
+typedef struct {
+    int count;
+    bool is_signed[FASTOPT_MAX_STATES];
+    bool must_stay_wide;
+} state_layout;
+
+/* The g^2 that the loop hands a rule. */
+typedef enum { OWN_SQUARE, WINDOW_SUM, ROW_MEAN } statistic;
+
+typedef struct {
+    fastopt_rule defaults;
+    state_layout (*layout)(const fastopt_rule *rule);
+    int fewest_states, most_states;
+    statistic optional_statistic;
+    /* The clock's mu_product after the next step, for rules that keep one. */
+    double (*next_product)(const fastopt_rule *rule, fastopt_clock clock);
+} rule_traits;
+
+/* A sparse gradient's distinct rows. Both arrays hold positions in `rows`. */
+typedef struct {
+    int64_t count;
+    int32_t *first; /* each distinct row's first position, ascending */
+    int32_t *next;  /* by position: where the same row comes again, or 0 */
+} distinct_rows;
+
+/* Part of a parameter: elements, or rows where the gradient is sparse or the rule row-wise. */
+typedef struct {
+    const fastopt_param *param;
+    const distinct_rows *rows; /* NULL when dense */
+    int64_t begin, end;
+} span;
+
+/* What one step does to every gradient. */
+typedef struct {
+    double factor; /* unscaling and clipping by norm */
+    double max_value;
+    uint64_t seed;
+    bool zero_grads;
+} step_extras;
+
+/* sum * 2^exponent: squares of float64 gradients outgrow a double. */
+typedef struct {
+    double sum;
+    int exponent;
+} square_sum;
+
+INLINE square_sum add_square_sums(square_sum a, square_sum b) {
+    if (a.exponent == b.exponent) return (square_sum){a.sum + b.sum, a.exponent};
+    if (a.sum == 0 || b.sum == 0) return a.sum == 0 ? b : a;
+    int top = a.exponent > b.exponent ? a.exponent : b.exponent;
+    return (square_sum){ldexp(a.sum, a.exponent - top) + ldexp(b.sum, b.exponent - top), top};
+}
+
+/* Lets a run of parameters with one rule and one step count share their preparation. */
+typedef struct {
+    const fastopt_rule *rule; /* NULL when empty */
+    fastopt_clock clock;
+    int dtype;
+    double constants[24];
+} preparation_cache;
+
+/* One instruction set's code for one arithmetic type. */
+typedef struct {
+    /* Returns whether the guard held any element back. */
+    bool (*update)(const span *span, const step_extras *extras, preparation_cache *cache);
+    square_sum (*measure)(const span *span);
+    void (*start_average)(const fastopt_param *param);
+    const rule_traits *const *rules; /* by kind */
+    int rule_count;
+} kernel_set;
+
+/* isa.c */
+const kernel_set *fastopt_kernels(int dtype);
+const rule_traits *fastopt_traits(int32_t kind); /* NULL if unknown */
+
+/* validate.c */
+fastopt_status fastopt_check_description(const fastopt_param *param);
+fastopt_status fastopt_check_options(const fastopt_options *options);
+fastopt_status fastopt_check_gradients(const fastopt_param *params, int64_t count,
+                                       int64_t *culprit);
+fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count, int64_t *culprit);
+
+/* rows.c: one entry per parameter in one block to free(), or NULL when no gradient is sparse. */
+fastopt_status fastopt_find_distinct_rows(const fastopt_param *params, int64_t count,
+                                          distinct_rows **rows);

@@ -1,0 +1,3 @@
+#define REAL_BITS 64
+#define KERNEL_SET fastopt_avx512_f64
+#include "avx512.h"

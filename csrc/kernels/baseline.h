@@ -1,0 +1,5 @@
+#include "../internal.h"
+
+#include "../simd/baseline.h"
+
+#include "../loop/kernel_set.h"

@@ -1,0 +1,3 @@
+#define REAL_BITS 32
+#define KERNEL_SET fastopt_baseline_f32
+#include "baseline.h"

@@ -1,0 +1,3 @@
+#define REAL_BITS 64
+#define KERNEL_SET fastopt_baseline_f64
+#include "baseline.h"

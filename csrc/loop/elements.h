@@ -1,0 +1,130 @@
+/* The innermost loop: gradient conditioning, the rule, weight decay and the guard, on wide data. */
+#pragma once
+
+#include "../rules/rule.h"
+
+/* What turns a stored gradient into the one that the rule sees. */
+typedef struct {
+    bool needed;
+    /* Two factors, because a huge norm's inverse is below the normal range. They carry maximize. */
+    real first_factor, second_factor;
+    real max_value, l2; /* 0 for none */
+} conditioning;
+
+typedef struct {
+    conditioning gradient;
+    real decay;       /* 1 - lr * decoupled weight decay */
+    real_bits margin; /* see out_of_range */
+    const void *rule; /* the rule's own constants */
+} step_constants;
+
+/* Wide arrays for one run of elements: the caller's own, or decoded tiles. */
+typedef struct {
+    real *weights;
+    const real *grad;
+    real *state[FASTOPT_MAX_STATES];
+    real *history; /* WINDOW_SUM: `planes` arrays, `plane_size` apart */
+    int64_t planes, plane_size;
+    real row_mean, row_state; /* ROW_MEAN: the row's new state is stored at state[0] */
+} operands;
+
+typedef struct {
+    int state_count;
+    statistic statistic;
+} loop_shape;
+
+typedef vec (*element_rule)(const void *constants, element *e);
+
+INLINE vec condition(conditioning k, vec g, vec weight) {
+    if (!k.needed) return g;
+    g = g * k.first_factor * k.second_factor;
+    /* Adding g - g keeps clipping from hiding an infinity. */
+    if (k.max_value != 0)
+        g = minimum(maximum(g, splat(-k.max_value)), splat(k.max_value)) + (g - g);
+    return k.l2 != 0 ? g + k.l2 * weight : g;
+}
+
+/* Stored values stay below half of the largest float, so that no rounding reaches infinity.
+ * This sets the top bit of lanes that are beyond that, or NaN. */
+INLINE bitvec out_of_range(vec x, real_bits margin) { return (bitvec)absolute(x) + margin; }
+INLINE bitvec top_bit_mask(bitvec x) { return -(x >> (REAL_BITS - 1)); }
+
+INLINE vec window_sum(const operands *x, vec square, int64_t i, int64_t left) {
+    for (int64_t plane = 0; plane < x->planes; plane++)
+        square += load_real(x->history + plane * x->plane_size + i, left);
+    return square;
+}
+
+INLINE void shift_window(const operands *x, vec newer, bitvec held, int64_t i, int64_t left) {
+    for (int64_t plane = 0; plane < x->planes; plane++) {
+        real *slot = x->history + plane * x->plane_size + i;
+        vec older = load_real(slot, left);
+        store_real(slot, choose(held, older, newer), left);
+        newer = older;
+    }
+}
+
+/* Updates the vector at `i`. Returns whether the guard held any of its lanes back. */
+INLINE bool update_vector(element_rule rule, loop_shape shape, const step_constants *k,
+                          const operands *x, int64_t i, int64_t left) {
+    bool by_row = shape.statistic == ROW_MEAN;
+    vec weight = load_real(x->weights + i, left);
+    vec g = condition(k->gradient, load_real(x->grad + i, left), weight);
+    element e = {
+        .g = g, .g2 = by_row ? splat(x->row_mean) : g * g, .state_count = shape.state_count};
+    if (shape.statistic == WINDOW_SUM) e.g2 = window_sum(x, e.g2, i, left);
+    for (int s = 0; s < shape.state_count; s++)
+        e.state[s] = by_row ? splat(x->row_state) : load_real(x->state[s] + i, left);
+
+    vec moved = weight * k->decay - rule(k->rule, &e);
+
+    bitvec bad_state = {0}, held = {0};
+    for (int s = 0; s < shape.state_count; s++) bad_state |= out_of_range(e.state[s], k->margin);
+    bool any_held = false;
+    if (UNLIKELY(any_top_bit(bad_state | out_of_range(moved, k->margin)))) {
+        /* A weight that was out of range already, such as a mask of -inf, is not the step's fault.
+         */
+        bitvec bad_weight = out_of_range(moved, k->margin) & ~out_of_range(weight, k->margin);
+        held = top_bit_mask(bad_state | bad_weight) | (bitvec)(g - g != 0);
+        any_held = any_top_bit(held);
+        moved = choose(held, weight, moved);
+        for (int s = 0; s < shape.state_count; s++)
+            e.state[s] = by_row ? choose(top_bit_mask(bad_state), splat(x->row_state), e.state[s])
+                                : choose(held, load_real(x->state[s] + i, left), e.state[s]);
+    }
+
+    store_real(x->weights + i, moved, left);
+    if (by_row)
+        *x->state[0] = e.state[0][0];
+    else
+        for (int s = 0; s < shape.state_count; s++) store_real(x->state[s] + i, e.state[s], left);
+    if (shape.statistic == WINDOW_SUM) shift_window(x, g * g, held, i, left);
+    return any_held;
+}
+
+INLINE bool update_elements(element_rule rule, loop_shape shape, const step_constants *k,
+                            const operands *x, int64_t n) {
+    bool held = false;
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) held |= update_vector(rule, shape, k, x, i, LANES);
+    if (i < n) held |= update_vector(rule, shape, k, x, i, (n - i) % LANES);
+    return held;
+}
+
+/* Picks a loop whose shape is a compile-time constant. The traits rule out those a rule never
+ * needs. */
+INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
+                            const step_constants *k, const operands *x, int64_t n) {
+    if (traits->optional_statistic != OWN_SQUARE && shape.statistic != OWN_SQUARE)
+        return update_elements(rule, (loop_shape){1, traits->optional_statistic}, k, x, n);
+#define WITH_STATES(count)                                               \
+    if (count >= traits->fewest_states && count < traits->most_states && \
+        count == shape.state_count)                                      \
+        return update_elements(rule, (loop_shape){count, OWN_SQUARE}, k, x, n);
+    WITH_STATES(0)
+    WITH_STATES(1)
+    WITH_STATES(2)
+    WITH_STATES(3)
+#undef WITH_STATES
+    return update_elements(rule, (loop_shape){traits->most_states, OWN_SQUARE}, k, x, n);
+}

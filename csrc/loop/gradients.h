@@ -1,0 +1,109 @@
+/* Reading, measuring and zeroing gradients, dense or sparse. */
+#pragma once
+
+#include "../formats/tiles.h"
+#include "elements.h"
+
+/* Where a run of a parameter's elements finds its gradient. */
+typedef struct {
+    int64_t start;       /* in `grad` */
+    int32_t duplicate;   /* the next sparse row to add to it, or 0 */
+    const int32_t *next; /* and the rows after that */
+} gradient_run;
+
+INLINE gradient_run sparse_row(const span *s, int64_t distinct) {
+    int32_t position = s->rows->first[distinct];
+    return (gradient_run){position * s->param->row_width, s->rows->next[position], s->rows->next};
+}
+
+NOINLINE const real *add_duplicates(tile *sum, const real *first, const fastopt_param *p,
+                                    gradient_run run, int64_t column, int n) {
+    for (int32_t row = run.duplicate; row != 0; row = run.next[row], first = sum->values) {
+        tile t;
+        const real *more = read_floats(&t, p->grad, p->grad_dtype, row * p->row_width + column, n);
+        for (int i = 0; i < n; i += LANES)
+            store_real(sum->values + i, load_real(first + i, n - i) + load_real(more + i, n - i),
+                       TILE);
+    }
+    return first;
+}
+
+INLINE const real *read_gradient(tile *t, const fastopt_param *p, int dtype, gradient_run run,
+                                 int64_t column, int n) {
+    const real *g = read_floats(t, p->grad, dtype, run.start + column, n);
+    return run.duplicate ? add_duplicates(t, g, p, run, column, n) : g;
+}
+
+INLINE void zero_gradient(const fastopt_param *p, int dtype, gradient_run run, int64_t column,
+                          int n) {
+    size_t bytes = (size_t)n * dtype_size(dtype);
+    memset(element_at(p->grad, dtype, run.start + column), 0, bytes);
+    for (int32_t row = run.duplicate; row != 0; row = run.next[row])
+        memset(element_at(p->grad, dtype, row * p->row_width + column), 0, bytes);
+}
+
+/* Adds the squares of n conditioned gradients. `weights` is read only under L2 decay. */
+INLINE void add_squares(lane_sums *sums, conditioning k, const real *g, const real *weights,
+                        int n) {
+    for (int start = 0; start < n; start += SUM_LANES) {
+#pragma GCC unroll 4
+        for (int part = 0; part < SUM_VECTORS; part++) {
+            int i = start + part * LANES;
+            if (i >= n) break;
+            vec weight = k.l2 != 0 ? load_real(weights + i, n - i) : splat(0);
+            vec x = condition(k, load_real(g + i, n - i), weight);
+            sums->part[part] += x * x;
+        }
+    }
+}
+
+INLINE real sum_of_squares(const fastopt_param *p, int dtype, gradient_run run, int64_t begin,
+                           int64_t end, conditioning k) {
+    lane_sums sums = {0};
+    tile t;
+    int64_t at = begin;
+    for (; at + TILE <= end; at += TILE)
+        add_squares(&sums, k, read_gradient(&t, p, dtype, run, at, TILE), NULL, TILE);
+    int n = (int)(end - at);
+    if (n > 0) add_squares(&sums, k, read_gradient(&t, p, dtype, run, at, n), NULL, n);
+    return total_of(sums);
+}
+
+/* Squares that overflow or underflow are summed again, from cache, scaled by a power of two. */
+NOINLINE square_sum measure_rescaled(const fastopt_param *p, gradient_run run, int64_t begin,
+                                     int64_t end, int exponent) {
+    conditioning k = {.needed = true, .first_factor = (real)ldexp(1, exponent), .second_factor = 1};
+    return (square_sum){sum_of_squares(p, p->grad_dtype, run, begin, end, k), -2 * exponent};
+}
+
+INLINE square_sum measure_run(const fastopt_param *p, int dtype, gradient_run run, int64_t begin,
+                              int64_t end) {
+    const int rescale = BY_REAL(80, 600);
+    square_sum total = {0};
+    for (int64_t at = begin; at < end; at += NORM_CHUNK) {
+        int64_t stop = smaller(at + NORM_CHUNK, end);
+        square_sum chunk = {sum_of_squares(p, dtype, run, at, stop, (conditioning){0}), 0};
+        bool too_small = chunk.sum < BY_REAL(0x1p-80, 0x1p-600);
+        if (UNLIKELY(too_small || isinf(chunk.sum)))
+            chunk = measure_rescaled(p, run, at, stop, too_small ? rescale : -rescale);
+        total = add_square_sums(total, chunk);
+    }
+    return total;
+}
+
+static square_sum measure_span(const span *s) {
+    const fastopt_param *p = s->param;
+    if (s->rows) {
+        square_sum total = {0};
+        for (int64_t row = s->begin; row < s->end; row++)
+            total = add_square_sums(
+                total, measure_run(p, p->grad_dtype, sparse_row(s, row), 0, p->row_width));
+        return total;
+    }
+    const gradient_run dense = {0};
+    if (WIDE == (int)FASTOPT_FLOAT64 || p->grad_dtype == WIDE)
+        return measure_run(p, WIDE, dense, s->begin, s->end);
+    if (p->grad_dtype == FASTOPT_BFLOAT16)
+        return measure_run(p, FASTOPT_BFLOAT16, dense, s->begin, s->end);
+    return measure_run(p, FASTOPT_FLOAT16, dense, s->begin, s->end);
+}

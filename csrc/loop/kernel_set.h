@@ -1,0 +1,129 @@
+/* Builds one instruction set's kernels for one arithmetic type, under the name KERNEL_SET. */
+#pragma once
+
+#include "../simd/common.h"
+
+#include "../rules/all.h"
+#include "runs.h"
+
+/* Each rule's loop, to inline and to call. It copies its inputs so that stores cannot alias them.
+ */
+#define DEFINE_LOOP(KIND, name)                                                                   \
+    INLINE vec name##_element(const void *k, element *e) {                                        \
+        return name##_step(*(const name##_constants *)k, e);                                      \
+    }                                                                                             \
+    INLINE bool name##_inlined(loop_shape shape, const step_constants *shared, const operands *x, \
+                               int64_t n) {                                                       \
+        name##_constants own;                                                                     \
+        memcpy(&own, shared->rule, sizeof own);                                                   \
+        step_constants k = *shared;                                                               \
+        k.rule = &own;                                                                            \
+        operands arrays = *x;                                                                     \
+        return update_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n);            \
+    }                                                                                             \
+    static bool name##_loop(loop_shape shape, const step_constants *k, const operands *x,         \
+                            int64_t n) {                                                          \
+        return name##_inlined(shape, k, x, n);                                                    \
+    }                                                                                             \
+    static void name##_prepare_into(preparation_cache *cache) {                                   \
+        name##_constants own = name##_prepare(cache->rule, cache->clock);                         \
+        _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");          \
+        memcpy(cache->constants, &own, sizeof own);                                               \
+    }
+EACH_RULE(DEFINE_LOOP)
+
+#define LIST_TRAITS(KIND, name) [FASTOPT_##KIND] = &name##_traits,
+static const rule_traits *const traits[] = {EACH_RULE(LIST_TRAITS) LIST_TRAITS(ADAMW, adamw)};
+
+#define LIST_CODE(KIND, name) [FASTOPT_##KIND] = {name##_prepare_into, name##_loop},
+static const struct {
+    void (*prepare)(preparation_cache *cache);
+    rule_loop loop;
+} code[] = {EACH_RULE(LIST_CODE) LIST_CODE(ADAMW, adam)};
+
+#include "pairings.h"
+
+static storage storage_of(const fastopt_param *p) {
+    const fastopt_rule *rule = p->rule;
+    state_layout layout = traits[rule->kind]->layout(rule);
+    storage f = {
+        .weights = p->weight_dtype,
+        .grad = p->grad_dtype,
+        .has_low_bits = p->low_bits != NULL,
+        .shape = {layout.count, rule->rowwise      ? ROW_MEAN
+                                : rule->window > 1 ? WINDOW_SUM
+                                                   : OWN_SQUARE},
+    };
+    for (int s = 0; s < layout.count; s++) {
+        f.state[s] = p->state_dtype[s];
+        f.is_signed[s] = layout.is_signed[s];
+    }
+    return f;
+}
+
+static conditioning conditioning_of(const fastopt_rule *rule, const step_extras *extras) {
+    double factor = rule->maximize ? -extras->factor : extras->factor;
+    double first = extras->factor < 0x1p-100 ? 0x1p-64 : 1;
+    conditioning k = {
+        .first_factor = (real)first,
+        .second_factor = (real)(factor / first),
+        .max_value = (real)extras->max_value,
+        .l2 = rule->decoupled_weight_decay ? 0 : (real)rule->weight_decay,
+    };
+    k.needed = factor != 1 || k.max_value != 0 || k.l2 != 0;
+    return k;
+}
+
+/* Narrow state has float32's range, whatever the arithmetic. */
+static real_bits guard_margin(storage f) {
+    real limit = BY_REAL(0x1p127f, 0x1p1023);
+    for (int s = 0; s < f.shape.state_count; s++)
+        if (f.state[s] != WIDE) limit = 0x1p127f;
+    return SIGN_BIT - ((bitvec)splat(limit))[0];
+}
+
+static prepared prepare(const fastopt_param *p, storage f, const step_extras *extras,
+                        preparation_cache *cache) {
+    const fastopt_rule *rule = p->rule;
+    if (cache->rule != rule || cache->dtype != WIDE ||
+        memcmp(&cache->clock, p->clock, sizeof *p->clock)) {
+        cache->rule = rule;
+        cache->dtype = WIDE;
+        cache->clock = *p->clock;
+        code[rule->kind].prepare(cache);
+    }
+    double decay = rule->decoupled_weight_decay ? 1 - rule->lr * rule->weight_decay : 1;
+    return (prepared){
+        .param = p,
+        .k = {conditioning_of(rule, extras), (real)decay, guard_margin(f), cache->constants},
+        .noise = is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, p->clock->step + 1),
+        .ema_rate = (real)(1 - rule->ema_decay),
+        .zero_grads = extras->zero_grads,
+        .has_extras = p->ema || p->copy || extras->zero_grads,
+    };
+}
+
+static bool update_span(const span *s, const step_extras *extras, preparation_cache *cache) {
+    storage f = storage_of(s->param);
+    prepared step = prepare(s->param, f, extras, cache);
+    rule_loop loop = code[s->param->rule->kind].loop;
+    if (s->rows || f.shape.statistic == ROW_MEAN) return row_loop_for(loop, f)(loop, &step, f, s);
+
+    bool held = false;
+    int64_t at = s->begin;
+    if (!is_wide(f) || step.has_extras) {
+        at += (s->end - s->begin) / TILE * TILE;
+        held = tile_loop_for(loop, f)(loop, &step, f, s->begin, at);
+    }
+    return held | update_run(loop, &step, f, (run){at, s->end - at, {.start = at}}, 0);
+}
+
+static void start_average(const fastopt_param *p) {
+    for (int64_t at = 0; at < p->size; at += TILE) {
+        int n = (int)smaller(TILE, p->size - at);
+        tile t;
+        write_floats(read_floats(&t, p->weights, p->weight_dtype, at, n), p->ema, WIDE, at, n);
+    }
+}
+
+const kernel_set KERNEL_SET = {update_span, measure_span, start_average, traits, LENGTH(traits)};

@@ -1,0 +1,80 @@
+/* Formats add to rules: one general loop decodes any storage and calls any rule. The hottest
+ * pairings also get that same loop compiled with their storage and rule as constants. */
+#pragma once
+
+typedef bool (*tile_loop)(rule_loop loop, const prepared *step, storage f, int64_t begin,
+                          int64_t end);
+typedef bool (*row_loop)(rule_loop loop, const prepared *step, storage f, const span *s);
+
+static bool any_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin, int64_t end) {
+    return update_whole_tiles(loop, step, f, begin, end);
+}
+
+static bool any_rows(rule_loop loop, const prepared *step, storage f, const span *s) {
+    return update_rows(loop, step, f, s);
+}
+
+#define F32 FASTOPT_FLOAT32
+#define BF16 FASTOPT_BFLOAT16
+#define INT8 FASTOPT_INT8
+#define MOMENTS(weight_dtype, low_bits, state_dtype) \
+    ((storage){weight_dtype,                         \
+               weight_dtype,                         \
+               {state_dtype, state_dtype},           \
+               low_bits,                             \
+               {true},                               \
+               {2, OWN_SQUARE}})
+#define ROW_SUMS ((storage){F32, F32, {F32}, false, {false}, {1, ROW_MEAN}})
+
+#if REAL_BITS == 32
+#define EACH_HOT_TILE_LOOP(X)                                 \
+    X(adam_mixed, adam, MOMENTS(BF16, true, F32))             \
+    X(adam_mixed_bf16_state, adam, MOMENTS(BF16, true, BF16)) \
+    X(adam_mixed_int8_state, adam, MOMENTS(BF16, true, INT8)) \
+    X(adam_all_bf16, adam, MOMENTS(BF16, false, BF16))        \
+    X(adam_compact, adam, MOMENTS(BF16, false, INT8))         \
+    X(adam_bf16_state, adam, MOMENTS(F32, false, BF16))       \
+    X(adam_int8_state, adam, MOMENTS(F32, false, INT8))
+#define EACH_HOT_ROW_LOOP(X)                     \
+    X(adam_rows, adam, MOMENTS(F32, false, F32)) \
+    X(rowwise_adagrad_rows, adagrad, ROW_SUMS)
+#else
+#define EACH_HOT_TILE_LOOP(X)
+#define EACH_HOT_ROW_LOOP(X)
+#endif
+
+#define DEFINE_TILE_LOOP(name, rule, constant)                                       \
+    static bool name(rule_loop loop, const prepared *step, storage f, int64_t begin, \
+                     int64_t end) {                                                  \
+        (void)loop, (void)f;                                                         \
+        return update_whole_tiles(rule##_inlined, step, constant, begin, end);       \
+    }
+EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
+
+#define DEFINE_ROW_LOOP(name, rule, constant)                                          \
+    static bool name(rule_loop loop, const prepared *step, storage f, const span *s) { \
+        (void)loop, (void)f;                                                           \
+        return update_rows(rule##_inlined, step, constant, s);                         \
+    }
+EACH_HOT_ROW_LOOP(DEFINE_ROW_LOOP)
+
+INLINE bool same_storage(storage a, storage b) {
+    return a.weights == b.weights && a.grad == b.grad && a.has_low_bits == b.has_low_bits &&
+           a.shape.state_count == b.shape.state_count && a.shape.statistic == b.shape.statistic &&
+           memcmp(a.state, b.state, sizeof a.state) == 0;
+}
+
+#define RETURN_IF_MATCHING(name, rule, constant) \
+    if (loop == rule##_loop && same_storage(f, constant)) return name;
+
+static tile_loop tile_loop_for(rule_loop loop, storage f) {
+    (void)loop, (void)f;
+    EACH_HOT_TILE_LOOP(RETURN_IF_MATCHING)
+    return any_tiles;
+}
+
+static row_loop row_loop_for(rule_loop loop, storage f) {
+    (void)loop, (void)f;
+    EACH_HOT_ROW_LOOP(RETURN_IF_MATCHING)
+    return any_rows;
+}

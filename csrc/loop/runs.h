@@ -1,0 +1,154 @@
+/* The step on a run of consecutive elements: decode a tile, apply the rule, encode, do the extras.
+ */
+#pragma once
+
+#include "gradients.h"
+
+/* How a parameter's arrays are stored. Where this is a constant, the compiler drops the choices. */
+typedef struct {
+    uint8_t weights, grad, state[FASTOPT_MAX_STATES];
+    bool has_low_bits, is_signed[FASTOPT_MAX_STATES];
+    loop_shape shape;
+} storage;
+
+typedef bool (*rule_loop)(loop_shape shape, const step_constants *k, const operands *x, int64_t n);
+
+/* One parameter, ready for one step. */
+typedef struct {
+    const fastopt_param *param;
+    step_constants k;
+    noise_phases noise;
+    real ema_rate;
+    bool zero_grads;
+    bool has_extras; /* an average, a copy or zeroing */
+} prepared;
+
+typedef struct {
+    int64_t at, length; /* in the parameter */
+    gradient_run gradient;
+} run;
+
+INLINE bool is_wide(storage f) {
+    bool wide = f.weights == WIDE && f.grad == WIDE;
+    for (int s = 0; s < f.shape.state_count; s++) wide &= f.state[s] == WIDE;
+    return wide;
+}
+
+INLINE void update_average(real *average, const real *weights, real rate, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec old = load_real(average + i, n - i), weight = load_real(weights + i, n - i);
+        vec gap = weight - old;
+        /* An infinite weight is its own average. */
+        store_real(average + i, choose((bitvec)(gap - gap == 0), old + rate * gap, weight), n - i);
+    }
+}
+
+NOINLINE void apply_extras(const prepared *step, const real *weights, run r, int64_t column,
+                           int n) {
+    const fastopt_param *p = step->param;
+    if (p->ema) update_average((real *)p->ema + r.at + column, weights, step->ema_rate, n);
+    if (p->copy) write_floats(weights, p->copy, p->copy_dtype, r.at + column, n);
+    if (step->zero_grads) zero_gradient(p, p->grad_dtype, r.gradient, column, n);
+}
+
+INLINE real mean_square_of_row(const prepared *step, storage f, run r) {
+    lane_sums sums = {0};
+    conditioning k = step->k.gradient;
+    for (int64_t column = 0; column < r.length; column += TILE) {
+        int n = (int)smaller(TILE, r.length - column);
+        tile g, w;
+        const real *weights =
+            k.l2 != 0 ? read_weights(&w, step->param, f.weights, f.has_low_bits, r.at + column, n)
+                      : NULL;
+        add_squares(&sums, k, read_gradient(&g, step->param, f.grad, r.gradient, column, n),
+                    weights, n);
+    }
+    return total_of(sums) / (real)r.length;
+}
+
+/* `n` may exceed a tile only if nothing needs decoding. `x` brings the row's statistic, if any. */
+INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operands x, run r,
+                        int64_t column, int n) {
+    const fastopt_param *p = step->param;
+    int64_t at = r.at + column;
+    int tiled_states = f.shape.statistic == ROW_MEAN ? 0 : f.shape.state_count;
+    tile weights, grad, state[FASTOPT_MAX_STATES];
+
+    x.weights = read_weights(&weights, p, f.weights, f.has_low_bits, at, n);
+    x.grad = read_gradient(&grad, p, f.grad, r.gradient, column, n);
+#pragma GCC unroll 4
+    for (int s = 0; s < tiled_states; s++)
+        x.state[s] = read_state(&state[s], p, s, f.state[s], f.is_signed[s], at, n);
+    if (f.shape.statistic == WINDOW_SUM) {
+        x.history = (real *)p->history + at;
+        x.planes = p->rule->window - 1;
+        x.plane_size = p->size;
+    }
+
+    bool held = loop(f.shape, &step->k, &x, n);
+
+    write_weights(&weights, p, f.weights, f.has_low_bits, step->noise.weights, at, n);
+#pragma GCC unroll 4
+    for (int s = 0; s < tiled_states; s++)
+        write_state(&state[s], p, s, f.state[s], f.is_signed[s], step->noise.state[s], at, n);
+    if (step->has_extras) apply_extras(step, x.weights, r, column, n);
+    return held;
+}
+
+/* Any run in any storage. `row` is the run's row, where the statistic is the row's. */
+INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, int64_t row) {
+    operands x = {0};
+    if (f.shape.statistic == ROW_MEAN) {
+        x.state[0] = (real *)step->param->state[0] + row;
+        x.row_state = *x.state[0];
+        x.row_mean = mean_square_of_row(step, f, r);
+    }
+    bool in_place = is_wide(f) && !step->has_extras && !r.gradient.duplicate;
+    int64_t stride = in_place ? 1 << 30 : TILE;
+    bool held = false;
+    for (int64_t column = 0; column < r.length; column += stride)
+        held |= update_tile(loop, step, f, x, r, column, (int)smaller(stride, r.length - column));
+    return held;
+}
+
+/* A dense run of whole tiles, whose constant size lets every stage unroll. */
+INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin,
+                               int64_t end) {
+    bool held = false;
+    for (int64_t at = begin; at < end; at += TILE)
+        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE);
+    return held;
+}
+
+INLINE void prefetch(const void *array, int dtype, int64_t at, int64_t n) {
+    const char *start = element_at(array, dtype, at);
+    int64_t bytes = smaller(n * (int64_t)dtype_size(dtype), 1024);
+    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 1);
+    __builtin_prefetch(start + bytes - 1, 1);
+}
+
+INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {
+    int64_t width = p->row_width, at = row * width;
+    prefetch(p->weights, f.weights, at, width);
+    if (f.has_low_bits) prefetch(p->low_bits, f.weights, at, width);
+    if (f.shape.statistic == ROW_MEAN)
+        __builtin_prefetch((real *)p->state[0] + row, 1);
+    else
+        for (int s = 0; s < f.shape.state_count; s++) prefetch(p->state[s], f.state[s], at, width);
+}
+
+/* Sparse rows, or a dense gradient's rows under a row-wise rule. */
+INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const span *s) {
+    enum { ROWS_AHEAD = 8 }; /* scattered rows miss the cache, so ask for them early */
+    const fastopt_param *p = s->param;
+    int64_t width = p->row_width;
+    bool held = false;
+    for (int64_t i = s->begin; i < s->end; i++) {
+        int64_t row = s->rows ? p->rows[s->rows->first[i]] : i;
+        if (s->rows && i + ROWS_AHEAD < s->rows->count)
+            prefetch_row(p, f, p->rows[s->rows->first[i + ROWS_AHEAD]]);
+        gradient_run gradient = s->rows ? sparse_row(s, i) : (gradient_run){.start = row * width};
+        held |= update_run(loop, step, f, (run){row * width, width, gradient}, row);
+    }
+    return held;
+}

@@ -1,0 +1,121 @@
+#include "pass.h"
+
+#include "float_mode.h"
+
+enum {
+    TASK_COST = 8192,      /* the least work worth a task, in dense elements */
+    THREAD_TASKS = 2,      /* the fewest tasks worth waking a thread for */
+    SPARSE_ROW_COST = 128, /* a cache miss, beyond the row's own elements */
+};
+
+/* A parameter's work, in the units that it is cut between: chunks of elements, or rows. */
+typedef struct {
+    int64_t length; /* in a span's terms */
+    int64_t unit, unit_cost;
+} extent;
+
+typedef struct {
+    int64_t param, at;
+} position;
+
+/* A thread's own tasks. It takes them first, so that it finds the same data in its cache at every
+ * step, and then helps the others. */
+typedef struct {
+    _Alignas(64) atomic_int next;
+    int end;
+} share;
+
+typedef struct {
+    const call *call;
+    bool by_rule;
+    span_visitor visit;
+    void *context;
+    int threads;
+    position start[MAX_TASKS + 1];
+    share shares[MAX_TASKS / THREAD_TASKS];
+} pass;
+
+INLINE extent extent_of(const pass *pass, int64_t index) {
+    const fastopt_param *p = &pass->call->params[index];
+    if (!p->grad || p->size == 0) return (extent){0, 1, 1};
+    if (p->sparse)
+        return (extent){pass->call->rows[index].count, 1, p->row_width + SPARSE_ROW_COST};
+    if (pass->by_rule && p->rule->rowwise) return (extent){p->size / p->row_width, 1, p->row_width};
+    return (extent){p->size, NORM_CHUNK, 1};
+}
+
+/* Fills `start` with tasks of about equal cost, and returns their number. */
+static int cut_into_tasks(pass *pass) {
+    int64_t count = pass->call->count, total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        extent e = extent_of(pass, i);
+        total += e.length * e.unit_cost;
+    }
+    int wanted = (int)smaller(total / TASK_COST, MAX_TASKS), tasks = 1;
+    int64_t task_cost = wanted > 1 ? total / wanted : 0, done = 0;
+    pass->start[0] = (position){0, 0};
+    for (int64_t i = 0; i < count && tasks < wanted; i++) {
+        extent e = extent_of(pass, i);
+        for (; tasks < wanted && tasks * task_cost < done + e.length * e.unit_cost; tasks++) {
+            int64_t at = (tasks * task_cost - done) / e.unit_cost;
+            pass->start[tasks] = (position){i, at & -e.unit};
+        }
+        done += e.length * e.unit_cost;
+    }
+    pass->start[tasks] = (position){count, 0};
+    return tasks;
+}
+
+static void run_task(const pass *pass, int task, preparation_cache *cache) {
+    const call *call = pass->call;
+    position from = pass->start[task], to = pass->start[task + 1];
+    for (int64_t i = from.param; i < to.param + (to.at > 0); i++) {
+        span s = {.param = &call->params[i],
+                  .begin = i == from.param ? from.at : 0,
+                  .end = i == to.param ? to.at : extent_of(pass, i).length};
+        if (s.begin == s.end) continue;
+        if (s.param->sparse) s.rows = &call->rows[i];
+        pass->visit(pass->context, task, &s, cache);
+    }
+}
+
+static void work(void *job, int32_t thread) {
+    pass *pass = job;
+    float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
+    preparation_cache cache;
+    cache.rule = NULL;
+    for (int i = 0; i < pass->threads; i++) {
+        share *share = &pass->shares[(thread + i) % pass->threads];
+        while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
+            int task = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
+            if (task < share->end) run_task(pass, task, &cache);
+        }
+    }
+    swap_float_mode(host);
+}
+
+void fastopt_run_pass(const call *call, bool by_rule, uint64_t host_float_mode, span_visitor visit,
+                      void *context) {
+    pass pass; /* mostly unused by a small step, so left uninitialised */
+    pass.call = call;
+    pass.by_rule = by_rule;
+    pass.visit = visit;
+    pass.context = context;
+    int tasks = cut_into_tasks(&pass);
+    const fastopt_options *options = call->options;
+    pass.threads = options->parallel_for ? (int)smaller(options->threads, tasks / THREAD_TASKS) : 1;
+    if (pass.threads <= 1) {
+        preparation_cache cache;
+        cache.rule = NULL;
+        for (int task = 0; task < tasks; task++) run_task(&pass, task, &cache);
+        return;
+    }
+    for (int i = 0; i < pass.threads; i++) {
+        atomic_init(&pass.shares[i].next, tasks * i / pass.threads);
+        pass.shares[i].end = tasks * (i + 1) / pass.threads;
+    }
+    /* Threads that the host starts in here inherit the float mode, so it must be the host's. */
+    swap_float_mode((float_mode)host_float_mode);
+    options->parallel_for(options->parallel_context, work, &pass, pass.threads);
+    swap_float_mode(KERNEL_FLOAT_MODE);
+}

@@ -1,0 +1,44 @@
+/* NAdam: Adam with Nesterov momentum on a schedule. State: exp_avg, exp_avg_sq. */
+#pragma once
+
+#include "adam.h"
+
+static double nadam_momentum(const fastopt_rule *r, double t) {
+    return r->beta1 * (1 - 0.5 * pow(0.96, t * r->momentum_decay));
+}
+
+static double nadam_product(const fastopt_rule *r, fastopt_clock clock) {
+    return (clock.step == 0 ? 1 : clock.mu_product) * nadam_momentum(r, step_number(clock));
+}
+
+static const rule_traits nadam_traits = {
+    .defaults = {.lr = 2e-3, ADAM_DEFAULTS, .momentum_decay = 4e-3},
+    ADAM_STATE,
+    .most_states = 2,
+    .next_product = nadam_product,
+};
+
+typedef struct {
+    mix m, v, ahead;
+    real lr, v_correction;
+    epsilon eps;
+} nadam_constants;
+
+static nadam_constants nadam_prepare(const fastopt_rule *r, fastopt_clock clock) {
+    double t = step_number(clock), product = nadam_product(r, clock);
+    double mu = nadam_momentum(r, t), mu_next = nadam_momentum(r, t + 1);
+    return (nadam_constants){
+        .m = decay_by(r->beta1),
+        .v = decay_by(r->beta2),
+        .ahead = {(real)(mu_next / (1 - product * mu_next)), (real)((1 - mu) / (1 - product))},
+        .lr = (real)r->lr,
+        .v_correction = (real)(1 / bias_correction(r->beta2, clock)),
+        .eps = epsilon_of(r->eps, false),
+    };
+}
+
+INLINE vec nadam_step(nadam_constants k, element *e) {
+    vec m = e->state[0] = blend(k.m, e->state[0], e->g);
+    vec v = e->state[1] = blend(k.v, e->state[1], e->g2);
+    return k.lr * (blend(k.ahead, m, e->g) / root(v * k.v_correction, k.eps));
+}

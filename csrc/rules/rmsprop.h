@@ -1,0 +1,42 @@
+/* RMSprop. State: square_avg, grad_avg if centered, momentum_buffer if there is momentum. */
+#pragma once
+
+static state_layout rmsprop_layout(const fastopt_rule *r) {
+    /* The centered variance is a small difference of large numbers, which rounding would swamp. */
+    return (state_layout){.count = 1 + r->centered + (r->momentum != 0),
+                          .is_signed = {false, true, true},
+                          .must_stay_wide = r->centered};
+}
+
+static const rule_traits rmsprop_traits = {
+    .defaults = {.lr = 1e-2, .alpha = 0.99, .eps = 1e-8},
+    .layout = rmsprop_layout,
+    .fewest_states = 1,
+    .most_states = 3,
+};
+
+typedef struct {
+    real lr, momentum;
+    mix average;
+    epsilon eps;
+    bool centered;
+} rmsprop_constants;
+
+static rmsprop_constants rmsprop_prepare(const fastopt_rule *r, fastopt_clock clock) {
+    (void)clock;
+    return (rmsprop_constants){(real)r->lr, (real)r->momentum, decay_by(r->alpha),
+                               epsilon_of(r->eps, r->eps_inside_sqrt), r->centered};
+}
+
+INLINE vec rmsprop_step(rmsprop_constants k, element *e) {
+    bool centered = e->state_count > 1 && k.centered;
+    vec variance = e->state[0] = blend(k.average, e->state[0], e->g2);
+    if (centered) {
+        vec mean = e->state[1] = blend(k.average, e->state[1], e->g);
+        variance = maximum(variance - mean * mean, splat(0));
+    }
+    vec direction = e->g / root(variance, k.eps);
+    int last = e->state_count - 1;
+    if (last > centered) direction = e->state[last] = k.momentum * e->state[last] + direction;
+    return k.lr * direction;
+}

@@ -1,0 +1,49 @@
+/* What a rule is written in. A rule called `name` defines:
+ *
+ *   name_traits     its defaults and its state arrays
+ *   name_constants  what one step needs besides the element itself
+ *   name_prepare    those constants, worked out in float64 once per parameter
+ *   name_step       updates the element's state, and returns what to subtract from its weight */
+#pragma once
+
+typedef struct {
+    vec g;  /* unscaled, clipped, and with any L2 decay added */
+    vec g2; /* g squared, or the window's or the row's statistic of it */
+    vec state[FASTOPT_MAX_STATES];
+    int state_count;
+} element;
+
+/* An exponential moving average. */
+typedef struct {
+    real old, fresh;
+} mix;
+
+INLINE mix decay_by(double beta) { return (mix){(real)beta, (real)(1 - beta)}; }
+INLINE vec blend(mix k, vec average, vec sample) { return k.old * average + k.fresh * sample; }
+
+/* The epsilon of a divisor. It never falls below what squaring loses to underflow, so that a zero
+ * gradient gives a zero step even when eps is 0. */
+typedef struct {
+    real inside, outside;
+} epsilon;
+
+INLINE epsilon epsilon_of(double eps, bool inside_root) {
+    double floor = inside_root ? BY_REAL(0x1p-126, 0x1p-1022) : BY_REAL(0x1p-63, 0x1p-511);
+    real value = (real)(eps > floor ? eps : floor);
+    return inside_root ? (epsilon){.inside = value} : (epsilon){.outside = value};
+}
+
+INLINE vec root(vec x, epsilon eps) { return square_root(x + eps.inside) + eps.outside; }
+
+INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
+INLINE double bias_correction(double beta, fastopt_clock clock) {
+    return 1 - pow(beta, step_number(clock));
+}
+
+static state_layout two_moments(const fastopt_rule *r) {
+    return (state_layout){.count = 2 + r->amsgrad, .is_signed = {true}};
+}
+
+static state_layout one_accumulator(const fastopt_rule *r) {
+    return (state_layout){.count = 1, .must_stay_wide = r->rowwise};
+}

@@ -1,0 +1,38 @@
+/* The vocabulary of baseline.h, on AVX2 with F16C. */
+#pragma once
+
+#define VECTOR_BYTES 32
+#include "types.h"
+
+#include "partial_copy.h"
+
+INLINE vec square_root(vec x) { return BY_REAL(_mm256_sqrt_ps, _mm256_sqrt_pd)(x); }
+INLINE vec maximum(vec a, vec b) { return BY_REAL(_mm256_max_ps, _mm256_max_pd)(a, b); }
+INLINE vec minimum(vec a, vec b) { return BY_REAL(_mm256_min_ps, _mm256_min_pd)(a, b); }
+INLINE i32v maximum_i32(i32v a, i32v b) { return (i32v)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+
+INLINE __m128i low_half(u32v x) { return _mm256_castsi256_si128((__m256i)x); }
+INLINE __m128i high_half(u32v x) { return _mm256_extracti128_si256((__m256i)x, 1); }
+
+INLINE int32_t largest_lane(i32v x) {
+    __m128i four = _mm_max_epi32(low_half((u32v)x), high_half((u32v)x));
+    __m128i two = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4E));
+    return _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32(two, 0xB1)));
+}
+
+INLINE bool any_top_bit(bitvec x) {
+    return BY_REAL(_mm256_movemask_ps, _mm256_movemask_pd)((vec)x) != 0;
+}
+
+INLINE u32v widen_u16(u16v x) { return (u32v)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE u32v widen_i8(u8v x) { return (u32v)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE u32v widen_u8(u8v x) { return (u32v)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE u16v narrow_u16(u32v x) { return (u16v)_mm_packus_epi32(low_half(x), high_half(x)); }
+
+INLINE u8v narrow_u8(u32v x) {
+    __m128i words = (__m128i)narrow_u16(x);
+    return (u8v)_mm_cvtsi128_si64(_mm_packus_epi16(words, words));
+}
+
+INLINE f32v widen_f16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE u16v narrow_f16(f32v x) { return (u16v)_mm256_cvtps_ph(x, 0); }

@@ -1,0 +1,32 @@
+/* The vocabulary of baseline.h, on AVX-512. */
+#pragma once
+
+#define VECTOR_BYTES 64
+#include "types.h"
+
+INLINE vec square_root(vec x) { return BY_REAL(_mm512_sqrt_ps, _mm512_sqrt_pd)(x); }
+INLINE vec maximum(vec a, vec b) { return BY_REAL(_mm512_max_ps, _mm512_max_pd)(a, b); }
+INLINE vec minimum(vec a, vec b) { return BY_REAL(_mm512_min_ps, _mm512_min_pd)(a, b); }
+INLINE i32v maximum_i32(i32v a, i32v b) { return (i32v)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE int32_t largest_lane(i32v x) { return _mm512_reduce_max_epi32((__m512i)x); }
+
+INLINE bool any_top_bit(bitvec x) {
+    return BY_REAL(_mm512_movepi32_mask, _mm512_movepi64_mask)((__m512i)x) != 0;
+}
+
+INLINE u32v widen_u16(u16v x) { return (u32v)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE u32v widen_i8(u8v x) { return (u32v)_mm512_cvtepi8_epi32((__m128i)x); }
+INLINE u32v widen_u8(u8v x) { return (u32v)_mm512_cvtepu8_epi32((__m128i)x); }
+INLINE u16v narrow_u16(u32v x) { return (u16v)_mm512_cvtepi32_epi16((__m512i)x); }
+INLINE u8v narrow_u8(u32v x) { return (u8v)_mm512_cvtepi32_epi8((__m512i)x); }
+
+INLINE f32v widen_f16(u16v x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE u16v narrow_f16(f32v x) { return (u16v)_mm512_maskz_cvtps_ph(0xFFFF, x, 0); }
+
+INLINE u32v load_first_bytes(const void *from, size_t bytes) {
+    return (u32v)_mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+}
+
+INLINE void store_first_bytes(void *to, u32v x, size_t bytes) {
+    _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, (__m512i)x);
+}

@@ -1,0 +1,59 @@
+/* The operations that C's vector operators lack, in portable code. Every instruction set offers
+ * the same ones, with the same bits. */
+#pragma once
+
+#define VECTOR_BYTES 16
+#include "types.h"
+
+#include "partial_copy.h"
+#include "portable_select.h"
+
+INLINE vec square_root(vec x) {
+    for (int i = 0; i < LANES; i++) x[i] = BY_REAL(sqrtf, sqrt)(x[i]);
+    return x;
+}
+
+INLINE i32v maximum_i32(i32v a, i32v b) { return ((a > b) & a) | ((a <= b) & b); }
+
+INLINE int32_t largest_lane(i32v x) {
+    int32_t largest = x[0];
+    for (int i = 1; i < FLOAT_LANES; i++) largest = x[i] > largest ? x[i] : largest;
+    return largest;
+}
+
+INLINE bool any_top_bit(bitvec x) {
+    real_bits all = 0;
+    for (int i = 0; i < LANES; i++) all |= x[i];
+    return all >> (REAL_BITS - 1);
+}
+
+INLINE u32v widen_u16(u16v x) { return __builtin_convertvector(x, u32v); }
+INLINE u32v widen_u8(u8v x) { return __builtin_convertvector(x, u32v); }
+INLINE u32v widen_i8(u8v x) { return (u32v)((i32v)(widen_u8(x) << 24) >> 24); }
+
+/* Each lane must fit the narrower type. */
+INLINE u16v narrow_u16(u32v x) { return __builtin_convertvector(x, u16v); }
+INLINE u8v narrow_u8(u32v x) { return __builtin_convertvector(x, u8v); }
+
+INLINE f32v widen_f16(u16v x) {
+    u32v half = widen_u16(x), magnitude = half & 0x7FFF;
+    u32v subnormal = (u32v)(__builtin_convertvector((i32v)magnitude, f32v) * 0x1p-24f);
+    u32v is_subnormal = (u32v)(magnitude < 0x400);
+    u32v normal = (magnitude << 13) + (112u << 23);
+    normal |= ((u32v)(magnitude >= 0x7C00) & 0x7F800000) | ((u32v)(magnitude > 0x7C00) & 0x400000);
+    return (f32v)((half & 0x8000) << 16 | (is_subnormal & subnormal) | (~is_subnormal & normal));
+}
+
+/* To nearest, ties to even. */
+INLINE u16v narrow_f16(f32v x) {
+    u32v magnitude = (u32v)x & 0x7FFFFFFF;
+    /* Adding one half rounds to float16's smallest unit, and leaves the count of them below. */
+    u32v subnormal = (u32v)((f32v)magnitude + 0.5f) - 0x3F000000;
+    u32v normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    u32v special = 0x7C00 | ((u32v)(magnitude > 0x7F800000) & (0x200 | (magnitude >> 13 & 0x3FF)));
+    u32v is_subnormal = (u32v)(magnitude < 113u << 23),
+         is_special = (u32v)(magnitude >= 143u << 23);
+    u32v half = (is_subnormal & subnormal) | (is_special & special) |
+                (~(is_subnormal | is_special) & normal);
+    return narrow_u16(half | ((u32v)x >> 16 & 0x8000));
+}

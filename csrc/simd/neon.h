@@ -1,0 +1,34 @@
+/* The vocabulary of baseline.h, on NEON. */
+#pragma once
+
+#define VECTOR_BYTES 16
+#include "types.h"
+
+#include "partial_copy.h"
+#include "portable_select.h"
+
+INLINE vec square_root(vec x) {
+    return (vec)BY_REAL(vsqrtq_f32((float32x4_t)x), vsqrtq_f64((float64x2_t)x));
+}
+
+INLINE i32v maximum_i32(i32v a, i32v b) { return (i32v)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE int32_t largest_lane(i32v x) { return vmaxvq_s32((int32x4_t)x); }
+
+INLINE bool any_top_bit(bitvec x) { return vmaxvq_u32((uint32x4_t)(x >> (REAL_BITS - 1))) != 0; }
+
+INLINE u32v widen_u16(u16v x) { return (u32v)vmovl_u16((uint16x4_t)x); }
+INLINE u16v narrow_u16(u32v x) { return (u16v)vmovn_u32((uint32x4_t)x); }
+
+INLINE u32v widen_i8(u8v x) {
+    return (u32v)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8((uint32_t)x))));
+}
+
+INLINE u32v widen_u8(u8v x) { return widen_i8(x) & 0xFF; }
+
+INLINE u8v narrow_u8(u32v x) {
+    uint16x4_t words = vmovn_u32((uint32x4_t)x);
+    return (u8v)vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(words, words))), 0);
+}
+
+INLINE f32v widen_f16(u16v x) { return (f32v)vcvt_f32_f16(vreinterpret_f16_u16((uint16x4_t)x)); }
+INLINE u16v narrow_f16(f32v x) { return (u16v)vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)); }
