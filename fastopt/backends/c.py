@@ -1,0 +1,89 @@
+"""The C backend: libfastopt through cffi."""
+
+import os
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+from ..memory import Array, address
+from ..spans import Extras, Outcome, Span
+from .table import TablePlan
+
+try:
+    from .._fastopt_c import ffi, lib
+except ModuleNotFoundError as error:
+    raise ImportError("it was not built; install again with a C compiler present") from error
+
+
+def isa() -> str:
+    return ffi.string(lib.fastopt_isa()).decode()
+
+
+def set_isa(name: str | None) -> None:
+    """Use one instruction set in this process; None for the best."""
+    if lib.fastopt_set_isa(name.encode() if name else ffi.NULL) != lib.FASTOPT_OK:
+        raise ValueError(f"FASTOPT_ISA is {name!r}, which is no instruction set of this processor")
+
+
+def describe() -> str:
+    return f"instruction set {isa()}"
+
+
+set_isa(os.environ.get("FASTOPT_ISA"))
+_pool = lib.fastopt_pool_create()
+
+
+@cache
+def _parallel_for(openmp: tuple[int, int, int] | None) -> tuple[Any, Any]:
+    if openmp is None:
+        return ffi.addressof(lib, "fastopt_pool_run"), _pool
+    return ffi.addressof(lib, "openmp_parallel_for"), ffi.new("uintptr_t[]", openmp)
+
+
+def _failure(status: int) -> Exception:
+    message = ffi.string(lib.fastopt_status_message(status)).decode()
+    return (MemoryError if status == lib.FASTOPT_OUT_OF_MEMORY else ValueError)(message)
+
+
+class Plan(TablePlan):
+    uninterruptible = True
+
+    def __init__(self, spans: Sequence[Span], counter: Array) -> None:
+        super().__init__(spans, counter)
+        self._options = ffi.new("fastopt_options *")
+        self._result = ffi.new("fastopt_result *")
+        self._squared_norm = ffi.new("double *")
+        self._steps_taken = ffi.cast("int64_t *", address(counter))
+        self._call = (ffi.cast("fastopt_param *", address(self.table)), len(spans), self._options)
+        self._step = partial(lib.fastopt_step, *self._call, self._result)
+
+    def configure(self, extras: Extras) -> None:
+        options = self._options
+        options.grad_scale = extras.grad_scale or 0
+        options.max_grad_norm = extras.max_grad_norm or 0
+        options.max_grad_value = extras.max_grad_value or 0
+        self._squared_norm[0] = extras.squared_norm or 0
+        options.squared_norm = ffi.NULL if extras.squared_norm is None else self._squared_norm
+        options.seed = extras.seed
+        options.steps_taken = self._steps_taken if extras.counted else ffi.NULL
+        options.parallel_for, options.parallel_context = _parallel_for(extras.openmp)
+        options.threads = extras.threads
+        options.skip_nonfinite = extras.skip_nonfinite
+        options.zero_grads = extras.zero_grads
+        self._needs_norm = extras.needs_norm
+
+    def step(self) -> Outcome:
+        status = self._step()
+        if not status and not self._needs_norm:
+            return self._steps_taken[0], None, True, None
+        if status not in (lib.FASTOPT_OK, lib.FASTOPT_NONFINITE_GRADIENT):
+            raise _failure(status)
+        result = self._result
+        norm = result.grad_norm if self._needs_norm else None
+        return self._steps_taken[0], norm, result.applied, result.culprit if status else None
+
+    def squared_norm(self) -> float:
+        total = ffi.new("double *")
+        if status := lib.fastopt_squared_norm(*self._call, total):
+            raise _failure(status)
+        return total[0]

@@ -1,0 +1,69 @@
+"""The reference as a backend."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...formats import wide_dtype
+from ...memory import Array
+from ...spans import Outcome, Span
+from .. import plan
+from .pieces import Pieces
+from .step import advance, average, clip_factor, gradient_norm, guard, is_refused
+
+
+class Plan(plan.Plan):
+    def __init__(self, spans: Sequence[Span], counter: Array) -> None:
+        self._spans, self._counter = spans, counter
+
+    @np.errstate(all="ignore")
+    def squared_norm(self) -> float:
+        return float(np.square(gradient_norm(self._spans)))
+
+    @np.errstate(all="ignore")
+    def step(self) -> Outcome:
+        extras, norm = self.extras, None
+        if extras.needs_norm:
+            given = extras.squared_norm
+            norm = gradient_norm(self._spans) if given is None else math.sqrt(given)
+            norm /= extras.grad_scale or 1
+        refused = is_refused(norm, extras, self._spans)
+        if refused and not extras.skip_nonfinite:
+            return int(self._counter[0]), norm, False, self._worst_span()
+
+        active = [(i, span) for i, span in enumerate(self._spans) if span.grad is not None]
+        culprits = []
+        if not refused:
+            culprits = [i for i, span in active if self._update(span, clip_factor(norm, extras))]
+            self._counter += extras.counted
+        for _, span in active if extras.zero_grads else ():
+            span.grad[...] = 0  # type: ignore[index]
+        return int(self._counter[0]), norm, not refused, min(culprits, default=None)
+
+    def _worst_span(self) -> int:
+        norms = np.array([gradient_norm([span]) for span in self._spans])
+        if not np.isfinite(norms).all():
+            return int(np.argmin(np.isfinite(norms)))
+        return int(np.argmax(norms)) if self.extras.squared_norm is None else -1
+
+    def _update(self, span: Span, clip: float) -> bool:
+        """Returns whether the guard held any element back."""
+        steps, product = span.clock[0].item()
+        smallest = np.finfo(wide_dtype(span.weights.dtype)).tiny
+        any_held = False
+        for piece in Pieces(span):
+            old, grad = piece.read(), piece.merge(piece.stored_gradient())
+            new, _ = advance(span, old, grad, steps + 1, product, clip, self.extras)
+            for name, held in guard(span, old, new, grad).items():
+                any_held |= bool(held.any())
+                flushed = np.where(np.abs(new[name]) < smallest, 0, new[name])
+                new[name] = np.where(held, old[name], flushed)
+            if "ema" in old:
+                new["ema"] = average(span, old["ema"], new["weights"])
+            piece.write(new, self.extras.seed, steps + 1)
+        if span.group.rule.keeps_product:  # which advances even when no row is touched
+            nothing = dict.fromkeys(("weights", *span.state), np.zeros(0))
+            _, product = advance(span, nothing, np.zeros(0), steps + 1, product, clip, self.extras)
+        span.clock[0] = steps + 1, product
+        return any_held

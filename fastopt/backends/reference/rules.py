@@ -1,0 +1,148 @@
+"""Each rule as its paper or torch's documentation writes it.
+
+The verifier runs these on numbers that carry their own error bounds, so they use only arithmetic
+operators and NumPy's sqrt, maximum, sign and abs.
+"""
+
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from ... import rules
+
+
+@dataclass
+class Step:
+    """What a rule sees. It replaces entries of `state`, and NAdam replaces `mu_product`."""
+
+    weights: Any
+    g: Any
+    g2: Any  # g², or the window's or the row's statistic of it
+    state: dict[str, Any]
+    t: Any
+    lr: float
+    mu_product: Any
+    smallest: float  # the smallest normal number of the kernels' arithmetic
+
+    def eps_under_root(self, eps: float) -> float:
+        return max(eps, self.smallest)
+
+    def eps_beside_root(self, eps: float) -> float:
+        return max(eps, self.smallest**0.5)
+
+    def root(self, x: Any, eps: float, inside: bool = False) -> Any:
+        if inside:
+            return np.sqrt(x + self.eps_under_root(eps))
+        return np.sqrt(x) + self.eps_beside_root(eps)
+
+    def average(self, name: str, beta: float, sample: Any) -> Any:
+        self.state[name] = beta * self.state[name] + (1 - beta) * sample
+        return self.state[name]
+
+
+@singledispatch
+def descent(rule: rules.Rule, x: Step) -> Any:
+    """Advance the state, and return what to subtract from the weights."""
+    raise TypeError(f"{rule.name} has no reference")
+
+
+@descent.register
+def _sgd(rule: rules.SGD, x: Step) -> Any:
+    mu = rule.momentum
+    if mu == 0:
+        return x.lr * x.g
+    if rule.momentum_form == "average":
+        push = (1 - mu) * x.g
+    else:
+        push = (1 - rule.dampening) * x.g if x.t > 1 else x.g
+    m = x.state["momentum_buffer"] = mu * x.state["momentum_buffer"] + push
+    return x.lr * (push + mu * m if rule.nesterov else m)
+
+
+@descent.register
+def _adagrad(rule: rules.Adagrad, x: Step) -> Any:
+    s = x.state["sum"] = x.state["sum"] + x.g2
+    lr = x.lr / (1 + (x.t - 1) * rule.lr_decay)
+    return lr * x.g / x.root(s, rule.eps, rule.eps_inside_sqrt)
+
+
+@descent.register
+def _rmsprop(rule: rules.RMSprop, x: Step) -> Any:
+    s = x.average("square_avg", rule.alpha, x.g2)
+    if rule.centered:
+        mean = x.average("grad_avg", rule.alpha, x.g)
+        s = np.maximum(s - mean * mean, 0)
+    direction = x.g / x.root(s, rule.eps, rule.eps_inside_sqrt)
+    if rule.momentum:
+        direction = rule.momentum * x.state["momentum_buffer"] + direction
+        x.state["momentum_buffer"] = direction
+    return x.lr * direction
+
+
+@descent.register
+def _adadelta(rule: rules.Adadelta, x: Step) -> Any:
+    s = x.average("square_avg", rule.rho, x.g2)
+    d = x.g * x.root(x.state["acc_delta"], rule.eps, True) / x.root(s, rule.eps, True)
+    x.average("acc_delta", rule.rho, d * d)
+    return x.lr * d
+
+
+@descent.register
+def _adadec(rule: rules.AdaDec, x: Step) -> Any:
+    total = x.state["sum"] = rule.gamma * x.state["sum"] + x.g2
+    return x.lr * x.g / x.root(total, rule.eps, True)
+
+
+@descent.register
+def _adam(rule: rules.Adam, x: Step) -> Any:
+    beta1, beta2 = rule.betas
+    m = x.average("exp_avg", beta1, x.g)
+    v = x.average("exp_avg_sq", beta2, x.g2)
+    if rule.amsgrad:
+        v = x.state["max_exp_avg_sq"] = np.maximum(x.state["max_exp_avg_sq"], v)
+    m_hat = m / (1 - beta1**x.t)
+    v_hat = v / (1 - beta2**x.t)
+    return x.lr * m_hat / x.root(v_hat, rule.eps, rule.eps_inside_sqrt)
+
+
+@descent.register
+def _adamax(rule: rules.Adamax, x: Step) -> Any:
+    beta1, beta2 = rule.betas
+    m = x.average("exp_avg", beta1, x.g)
+    u = np.maximum(beta2 * x.state["exp_inf"], abs(x.g) + x.eps_beside_root(rule.eps))
+    x.state["exp_inf"] = u
+    return x.lr * m / ((1 - beta1**x.t) * u)
+
+
+@descent.register
+def _nadam(rule: rules.NAdam, x: Step) -> Any:
+    beta1, beta2 = rule.betas
+    mu, mu_next = (beta1 * (1 - 0.96 ** (t * rule.momentum_decay) / 2) for t in (x.t, x.t + 1))
+    x.mu_product = product = x.mu_product * mu
+    m = x.average("exp_avg", beta1, x.g)
+    v_hat = x.average("exp_avg_sq", beta2, x.g2) / (1 - beta2**x.t)
+    m_hat = mu_next * m / (1 - product * mu_next) + (1 - mu) * x.g / (1 - product)
+    return x.lr * m_hat / x.root(v_hat, rule.eps)
+
+
+@descent.register
+def _radam(rule: rules.RAdam, x: Step) -> Any:
+    beta1, beta2 = rule.betas
+    m_hat = x.average("exp_avg", beta1, x.g) / (1 - beta1**x.t)
+    v = x.average("exp_avg_sq", beta2, x.g2)
+    rho_inf = 2 / (1 - beta2) - 1
+    rho = rho_inf - 2 * x.t * beta2**x.t / (1 - beta2**x.t)
+    if not rho > 5:
+        return x.lr * m_hat
+    rectifier = np.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
+    return x.lr * m_hat * rectifier * np.sqrt(1 - beta2**x.t) / x.root(v, rule.eps)
+
+
+@descent.register
+def _lion(rule: rules.Lion, x: Step) -> Any:
+    beta1, beta2 = rule.betas
+    direction = np.sign(beta1 * x.state["exp_avg"] + (1 - beta1) * x.g)
+    x.average("exp_avg", beta2, x.g)
+    return x.lr * direction

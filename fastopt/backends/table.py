@@ -1,0 +1,131 @@
+"""The span table that compiled backends read: an array of csrc/fastopt.h's fastopt_param."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import RowIndexError
+from ..formats import DTYPE_CODES, MAX_STATES
+from ..memory import Array, address
+from ..rows import Rows, row_indices
+from ..spans import Operand, Span
+from ..state import scale_name
+from .plan import Plan, Rebind
+
+try:
+    from .. import _glue  # type: ignore[attr-defined]
+except ImportError:  # installed with no compiler: every step is validated in Python
+    _glue = None
+
+_POINTER = np.uint64
+PARAM = np.dtype(
+    [
+        ("rule", _POINTER),
+        ("size", np.int64),
+        *((name, _POINTER) for name in ("weights", "grad", "copy", "rows")),
+        *((name, np.int64) for name in ("row_count", "row_width", "id", "offset")),
+        ("clock", _POINTER),
+        *((name, _POINTER, MAX_STATES) for name in ("state", "scales")),
+        *((name, _POINTER) for name in ("history", "low_bits", "ema")),
+        ("state_dtype", np.uint8, MAX_STATES),
+        *((name, np.uint8) for name in ("weight_dtype", "grad_dtype", "copy_dtype")),
+        ("sparse", np.bool_),
+        ("reserved", np.uint64, 2),
+    ],
+    align=True,
+)
+_OFFSETS = {name: field[1] for name, field in (PARAM.fields or {}).items()}
+_WRITTEN, _OPTIONAL, _ANY_LENGTH = 1, 2, 4  # as in binding/glue.c
+
+
+def _pointer(array: Array | None) -> int:
+    return 0 if array is None else address(array)
+
+
+def _record(span: Span) -> tuple[Any, ...]:
+    state, weights = span.state, span.weights
+    names = [declared.name for declared in span.group.rule.states]
+    unused = [0] * (MAX_STATES - len(names))
+    # An absent array is taken to be like the weights, should a later step bring it.
+    dtypes = [(weights if x is None else x).dtype for x in (weights, span.grad, span.copy)]
+    return (
+        address(span.group.record),
+        weights.size,
+        *map(_pointer, (weights, span.grad, span.copy, span.rows)),
+        *(0 if span.rows is None else span.rows.size, span.row_width, span.id, span.offset),
+        address(span.clock),
+        [address(state[name]) for name in names] + unused,
+        [_pointer(state.get(scale_name(name))) for name in names] + unused,
+        *(_pointer(state.get(name)) for name in ("history", "low_bits", "ema")),
+        [DTYPE_CODES[state[name].dtype] for name in names] + unused,
+        *(DTYPE_CODES[dtype] for dtype in dtypes),
+        span.rows is not None,
+        0,
+    )
+
+
+def build_table(spans: Sequence[Span]) -> np.ndarray:
+    return np.array([_record(span) for span in spans], PARAM)
+
+
+def field_offset(span: Span, role: str) -> int:
+    """Where in a span's record the pointer to one of its arrays lies."""
+    for slot, declared in enumerate(span.group.rule.states):
+        if role in (declared.name, scale_name(declared.name)):
+            return _OFFSETS["state" if role == declared.name else "scales"] + 8 * slot
+    return _OFFSETS[role]
+
+
+class _RowBinder:
+    """Points the table at a later step's row indices, and leaves their values to `rebind`."""
+
+    def __init__(self, table: np.ndarray, row_counts: dict[int, int], rebind: Rebind) -> None:
+        self._pointers, self._counts = table["rows"], table["row_count"]
+        self._row_counts, self._rebind = row_counts, rebind
+        self._held: dict[int, np.ndarray] = {}  # converted indices, for the step that follows
+
+    def __call__(self, weights: list[Any], grads: list[Any], *others: list[Any]) -> bool:
+        grads = list(grads)
+        for index, row_count in self._row_counts.items():
+            rows = grads[index]
+            if rows is None:
+                continue
+            if not isinstance(rows, Rows) or not isinstance(rows.values, np.ndarray):
+                return False
+            try:
+                indices = self._held[index] = row_indices(rows.indices, row_count, "indices")
+            except (RowIndexError, TypeError, ValueError):
+                return False
+            if rows.values.shape[: indices.ndim] != indices.shape or indices.ndim != 1:
+                return False
+            self._pointers[index], self._counts[index] = address(indices), indices.size
+            grads[index] = rows.values
+        return self._rebind(weights, grads, *others)
+
+
+class TablePlan(Plan):
+    """A plan whose kernels read host arrays through `table`."""
+
+    def __init__(self, spans: Sequence[Span], counter: Array) -> None:
+        self.table = build_table(spans)
+        self.counter = counter
+        self._referents = [(span.group, span.clock) for span in spans]
+
+    def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
+        if _glue is None:
+            return None
+        entries, row_counts, start = [], {}, address(self.table)
+        for index, role, _, array, written in operands:
+            span, weights = spans[index], operands[index].array
+            flags = _WRITTEN * written | _OPTIONAL * (role in ("grad", "copy"))
+            if role == "grad" and span.rows is not None:
+                if array.shape[1:] != weights.shape[1:] or array.ndim != weights.ndim:
+                    return None
+                flags |= _ANY_LENGTH
+                row_counts[index] = weights.shape[0]
+            slot = start + index * PARAM.itemsize + field_offset(span, role)
+            entries.append((weights if array is None else array, slot, flags, array is not None))
+        rebind = partial(_glue.rebind, _glue.remember(entries))
+        return _RowBinder(self.table, row_counts, rebind) if row_counts else rebind

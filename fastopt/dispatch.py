@@ -1,0 +1,138 @@
+"""Runs steps on a backend, checks them, and reports how they went."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import arrays, backends
+from .backends.plan import Plan, Rebind
+from .binding import Binding, Parameter
+from .errors import NonFiniteGradientError
+from .interrupts import uninterrupted
+from .memory import Array, Memory
+from .rows import Rows
+from .spans import Extras, Outcome
+from .verify import Check, probe
+
+# Lists of weights, gradients and copies (empty if unused), as the caller gave them. A fourth list
+# holds every state array, if those may differ from the last call's.
+Call = tuple[list[Any], ...]
+States = Sequence[Mapping[str, Array]]
+
+
+class StepInfo(NamedTuple):
+    """How a step went."""
+
+    step: int  # steps applied so far, this one included
+    lr: float  # of the first group
+    grad_norm: float | None  # unscaled, before clipping; None when no norm was needed
+    skipped: bool
+
+
+def viewed(item: Any) -> Any:
+    """NumPy's view of another library's array, which a plan's fast check can then judge."""
+    if item is None or type(item) is np.ndarray:
+        return item
+    if isinstance(item, Rows):
+        return Rows(item.indices, viewed(item.values))
+    view = arrays.view_of(item, "a gradient or weight")
+    return item if view is None else view
+
+
+class Dispatcher:
+    """Steps a fixed list of parameters. It is not thread-safe, and keeps no caller's array alive.
+
+    The first call is validated in full. Later ones reuse its plan for as long as the backend's
+    fast check finds that their arrays are alike.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Parameter], memory: Memory, backend: str, check: str
+    ) -> None:
+        self.parameters, self.memory, self._check = parameters, memory, check
+        self._first_group = parameters[0].group
+        in_c_library = self._first_group.rule.kind is not None
+        self.backend = backends.choose(backend, memory, in_c_library)
+        self._counter = memory.zeros((1,), np.dtype(np.int64))
+        self._extras = Extras()
+        self._plan: Plan
+        self._rebind: Rebind | None = None
+        self._with_copies = False
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self.memory.take(self._counter)[0])
+
+    @steps_taken.setter
+    def steps_taken(self, steps: int) -> None:
+        self.memory.put(self._counter, ..., steps)
+
+    def settle(self) -> None:
+        """Raise any error that an earlier step has yet to report."""
+
+    def forget_plan(self) -> None:
+        """Call this after replacing a state array, or changing a rule's variant."""
+        self._rebind = None
+
+    def accepts(self, call: Call, extras: Extras) -> bool:
+        """Whether the kept plan fits this call. If so, it now stands for it."""
+        rebind = self._rebind
+        if not rebind or (not call[2]) is self._with_copies:
+            return False
+        if extras is not self._extras:
+            if extras.variant != self._extras.variant:
+                return False
+            self._plan.configure(extras)
+            self._extras = extras
+        return rebind(*call) or rebind(*(list(map(viewed, items)) for items in call))
+
+    def step(self, call: Call, states: States, extras: Extras, accepted: bool = False) -> StepInfo:
+        if accepted or self.accepts(call, extras):
+            if self._plan.uninterruptible:
+                outcome = self._plan.step()
+            else:
+                with uninterrupted():
+                    outcome = self._plan.step()
+        else:
+            outcome = self._validate_and_step(call, states, extras)
+
+        steps, norm, applied, culprit = outcome
+        if culprit is not None:
+            label = self.parameters[culprit].label if culprit >= 0 else None
+            raise NonFiniteGradientError(label, applied)
+        return tuple.__new__(StepInfo, (steps, self._first_group.lr, norm, not applied))
+
+    def prepare(self, call: Call, states: States, extras: Extras) -> None:
+        """Do all that `step` would, short of stepping."""
+        self._plan_for(call, states, extras)[1].prepare()
+
+    def _plan_for(self, call: Call, states: States, extras: Extras) -> tuple[Binding, Plan]:
+        self._rebind = None
+        weights, grads, copies = call[:3]
+        bound = Binding(
+            self.parameters, self.memory, weights, grads, copies, states, extras.zero_grads
+        )
+        if self._check != "off" and self.backend != "numpy":
+            probe(bound.spans, extras, self.backend)
+        plan = backends.load(self.backend).Plan(bound.spans, self._counter)
+        plan.configure(extras)
+        if self._check in ("probe", "off") and not bound.staging.copied:
+            rebind = plan.remember(bound.spans, bound.operands)
+            if rebind:
+                self._plan, self._extras, self._with_copies = plan, extras, bool(copies)
+                self._rebind = rebind
+        return bound, plan
+
+    def _validate_and_step(self, call: Call, states: States, extras: Extras) -> Outcome:
+        bound, plan = self._plan_for(call, states, extras)
+        compared = self._check in ("sample", "full")
+        check = (
+            Check(bound.spans, extras, self.backend, self._check == "full") if compared else None
+        )
+        with uninterrupted():
+            outcome = plan.step()
+            bound.staging.write_back()
+        if check:
+            check.compare(outcome)
+        return outcome

@@ -1,0 +1,64 @@
+"""Kernels see flat arrays. This finds the order of axes in which an array is flat already."""
+
+import numpy as np
+
+from .memory import Array, address, memory_of
+
+Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest
+
+
+def is_flat_in(array: Array, order: Order) -> bool:
+    stride = array.dtype.itemsize
+    for axis in reversed(order):
+        if array.shape[axis] > 1 and array.strides[axis] != stride:
+            return array.size == 0
+        stride *= array.shape[axis]
+    return True
+
+
+def c_order(array: Array) -> Order:
+    return tuple(range(array.ndim))
+
+
+def memory_order(array: Array) -> Order:
+    axes = c_order(array)
+    if is_flat_in(array, axes):
+        return axes
+    return tuple(sorted(axes, key=lambda axis: -abs(array.strides[axis])))
+
+
+def order_for(ndim: int, order: Order) -> Order:
+    """A parameter's order, for an array of its state that may have a leading axis of planes."""
+    if ndim == len(order):
+        return order
+    return (0, *(axis + 1 for axis in order)) if ndim == len(order) + 1 else tuple(range(ndim))
+
+
+def zeros_in(order: Order, shape: tuple[int, ...], dtype: np.dtype, beside: Array) -> Array:
+    """Zeros in the memory of `beside`, flat in `order`."""
+    array = memory_of(beside).zeros(tuple(shape[axis] for axis in order), dtype, beside)
+    return array.transpose(tuple(order.index(axis) for axis in range(len(order))))
+
+
+class Staging:
+    """Flat views of arrays, or flat copies of those that have none, to write back afterwards."""
+
+    def __init__(self) -> None:
+        self.copied = False
+        self._written: list[tuple[Array, Array]] = []
+
+    def flat(self, array: Array, order: Order, written: bool) -> Array:
+        walked = array.transpose(order)
+        if is_flat_in(array, order) and address(array) % array.dtype.itemsize == 0:
+            return walked.reshape(-1)
+        memory = memory_of(array)
+        copy = memory.zeros(walked.shape, array.dtype)
+        memory.put(copy, ..., walked)
+        self.copied = True
+        if written:
+            self._written.append((walked, copy))
+        return copy.reshape(-1)
+
+    def write_back(self) -> None:
+        for original, copy in self._written:
+            memory_of(original).put(original, ..., copy)

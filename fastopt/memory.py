@@ -1,0 +1,77 @@
+"""Where arrays live. Code above the backends reaches array contents only through a `Memory`."""
+
+import itertools
+import math
+import mmap
+from typing import Any, Protocol
+
+import numpy as np
+
+# A NumPy array, or a device array. That has a `memory`, and NumPy's shape, strides, dtype, ndim,
+# size, nbytes, transpose, and, where contiguous, reshape and slices of the leading axis.
+Array = Any
+
+
+class Memory(Protocol):
+    """The host, or one device. Its str() names it in messages."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, beside: Array = None) -> Array:
+        """A new array in C order, which kernels will walk in step with `beside`."""
+
+    def take(self, array: Array, index: Any = ...) -> np.ndarray:
+        """`array[index]` on the host, which may be a view."""
+
+    def put(self, array: Array, index: Any, values: Any) -> None:
+        """`array[index] = values`, from the host or from this memory."""
+
+    def footprint(self, array: Array) -> np.ndarray:
+        """A NumPy array with the same addresses. Its elements may not be read."""
+
+    def commit(self, array: Array) -> None:
+        """Make the system back all of a contiguous array with memory now."""
+
+
+class HostMemory:
+    _LINE = 64
+    _PLACED_FROM = 16384  # bytes; below this, padding would waste more than placement gains
+    _turn = itertools.count(1)
+
+    def __str__(self) -> str:
+        return "the host"
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype, beside: Array = None) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if beside is None or nbytes < self._PLACED_FROM:
+            return np.zeros(shape, dtype)
+        # Cross cache lines at the same elements as `beside`, but far from it within a page, so
+        # that the arrays of one loop do not compete for the same cache sets.
+        start = address(beside)
+        within_line = start % self._LINE if beside.itemsize == dtype.itemsize else 0
+        lines = start // self._LINE + 13 * (next(self._turn) % 4 + 1)
+        wanted = lines * self._LINE + within_line - within_line % dtype.itemsize
+        padded = np.zeros(nbytes + 4096, np.uint8)
+        skip = (wanted - address(padded)) % 4096
+        return padded[skip : skip + nbytes].view(dtype).reshape(shape)
+
+    def take(self, array: Array, index: Any = ...) -> np.ndarray:
+        return array[index]
+
+    def put(self, array: Array, index: Any, values: Any) -> None:
+        array[index] = values
+
+    def footprint(self, array: Array) -> np.ndarray:
+        return array
+
+    def commit(self, array: Array) -> None:
+        array.view(np.uint8)[:: mmap.PAGESIZE] |= 0
+
+
+HOST = HostMemory()
+
+
+def memory_of(array: Array) -> Memory:
+    return HOST if isinstance(array, np.ndarray) else array.memory
+
+
+def address(array: Array) -> int:
+    return memory_of(array).footprint(array).ctypes.data

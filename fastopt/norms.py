@@ -1,0 +1,77 @@
+"""The squared norm of some gradients, for steps that are split over buckets or machines."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from . import arrays, backends
+from .backends.plan import Plan, Rebind
+from .dispatch import viewed
+from .layout import Staging, c_order, memory_order
+from .memory import Array, memory_of
+from .recent import Recent
+from .rows import Rows, require_values, row_indices
+from .rules import SGD
+from .settings import Settings
+from .spans import CLOCK, Group, Operand, Span
+from .structure import is_collection
+
+_MAX_ELEMENTS = 2**48  # of the table that sparse rows belong to
+_NO_RULE = Group(SGD())
+_NO_CLOCK = np.zeros(1, CLOCK)
+
+_plans: Recent[tuple[Plan, Rebind]] = Recent()
+
+
+def _span(index: int, grad: Any, staging: Staging) -> tuple[Span, Array]:
+    label, rows, width = f"gradient {index}", None, 1
+    array = arrays.readable_floats(grad.values if isinstance(grad, Rows) else grad, label)
+    size, order = array.size, memory_order(array)
+    if isinstance(grad, Rows):
+        row_shape = array.shape[arrays.readable(grad.indices, label).ndim :]
+        width, order = math.prod(row_shape), c_order(array)
+        rows = row_indices(
+            grad.indices, _MAX_ELEMENTS // max(width, 1), f"the row indices of {label}"
+        )
+        require_values(array, rows, (0, *row_shape), label)
+        rows = rows.reshape(-1)
+        size = (int(rows.max(initial=0)) + 1) * width
+    flat = staging.flat(array, order, written=False)
+    # Only the size and type of the weights matter here.
+    weights = flat if rows is None else np.broadcast_to(np.zeros((), array.dtype), (size,))
+    return Span(label, index, 0, _NO_RULE, _NO_CLOCK, weights, {}, width, flat, rows), array
+
+
+def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = None) -> float:
+    """The sum of squares of one gradient, or of a list or dict of them, as they are stored.
+
+    None counts as nothing, and the duplicates in `Rows` are summed first.
+    """
+    if isinstance(grads, Mapping):
+        grads = grads.values()
+    present = [grad for grad in (grads if is_collection(grads) else [grads]) if grad is not None]
+    extras = Settings(backend=backend, threads=threads).extras(None, False)
+    if not present:
+        return 0.0
+    key = (backend, len(present), getattr(present[0], "shape", None))
+    plan, rebind = _plans.take(key) or (None, None)
+    if not (plan and rebind and (rebind(present) or rebind(list(map(viewed, present))))):
+        staging = Staging()
+        spans, views = zip(
+            *(_span(i, grad, staging) for i, grad in enumerate(present)), strict=True
+        )
+        memory = memory_of(views[0])
+        for span, view in zip(spans, views, strict=True):
+            arrays.require_memory(view, memory, span.label)
+        counter = memory.zeros((1,), np.dtype(np.int64))
+        plan = backends.load(backends.choose(backend, memory)).Plan(spans, counter)
+        operands = [Operand(i, "grad", spans[i].label, view, False) for i, view in enumerate(views)]
+        reusable = not staging.copied and all(span.rows is None for span in spans)
+        rebind = plan.remember(spans, operands) if reusable else None
+    plan.configure(extras)
+    total = plan.squared_norm()
+    if rebind:
+        _plans.put(key, (plan, rebind))
+    return total

@@ -1,0 +1,68 @@
+"""Builds libfastopt and its binding. Without a C compiler the install goes on, for Numba alone."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from glob import glob
+from pathlib import Path
+
+import cffi
+import numpy
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+HEADER = Path("csrc/fastopt.h")
+SOURCES = sorted(glob("csrc/**/*.c", recursive=True))
+FLAGS = [*Path("csrc/flags.txt").read_text().split(), "-g0", "-pthread"]
+ABI3 = {"py_limited_api": True, "define_macros": [("Py_LIMITED_API", "0x030B0000")]}
+
+native = Extension(
+    "fastopt._fastopt_c", ["binding/openmp.c"], ["csrc", "binding"], libraries=["m"], **ABI3
+)
+glue = Extension("fastopt._glue", ["binding/glue.c"], [numpy.get_include()], **ABI3)
+
+
+def write_cffi_module(path: Path) -> None:
+    ffi = cffi.FFI()
+    for header in (HEADER, Path("binding/openmp.h")):
+        _, declarations, _ = re.split(r"/\* (?:BEGIN|END) DECLARATIONS.*", header.read_text())
+        ffi.cdef(declarations.replace("FASTOPT_API", ""))
+    ffi.set_source(native.name, '#include "openmp.h"')
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ffi.emit_c_code(str(path))
+
+
+class BuildLibrary(build_ext):
+    def run(self) -> None:
+        # Taken now, because setuptools clears `inplace` while it builds.
+        self.package_folder = Path(self.get_ext_fullpath(native.name)).parent
+        self.force = True
+        try:
+            super().run()
+        except (BaseError, CCompilerError) as error:
+            self.warn(f"fastopt's C backend was not built, so steps will use Numba: {error}")
+            self.extensions = []
+
+    def build_extensions(self) -> None:
+        def compile_one(source: str) -> str:
+            return self.compiler.compile([source], self.build_temp, extra_postargs=FLAGS)[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, SOURCES))
+        self.compiler.create_static_lib(objects, "fastopt", str(self.package_folder / "lib"))
+        self.mkpath(str(self.package_folder / "include"))
+        self.copy_file(str(HEADER), str(self.package_folder / "include"))
+
+        module = Path(self.build_temp, "_fastopt_c.c")
+        write_cffi_module(module)
+        native.sources.append(str(module))
+        native.extra_objects = objects
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[native, glue],
+    cmdclass={"build_ext": BuildLibrary},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
