@@ -8,13 +8,13 @@ state         by parameter name: "step", its arrays, "mu_product" if the rule ke
               "block_order" (the axes along which int8 blocks run, slowest first) if need be
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import arrays, schedules, validation
+from . import arrays, schedule_state, validation
 from .backends.reference import formats
 from .formats import INT8_CODES
 from .groups import GroupOptions
@@ -25,6 +25,8 @@ from .state import allocate, require_layout, scale_name, state_layout
 if TYPE_CHECKING:
     from .optimizer import Optimizer
 
+Commit = Callable[[], None]
+
 _SECTIONS = ("rule", "step", "options", "param_groups", "state")
 _SAVED_OPTIONS = ("seed", "max_grad_norm", "max_grad_value", "on_nonfinite", "master_weights")
 
@@ -34,15 +36,22 @@ def _names_by_group(opt: "Optimizer") -> list[list[str]]:
     return [[next(names) for _ in entry["params"]] for entry in opt._groups.entries]
 
 
-def take(opt: "Optimizer", copy: bool) -> dict[str, Any]:
-    store, state = opt._store, {}
+def weights(opt: "Optimizer") -> dict[str, Array]:
+    """Views of the weights, by name."""
+    return {name: opt._store.weights(index) for index, name in enumerate(opt._structure.names)}
+
+
+def live(opt: "Optimizer") -> dict[str, Any]:
+    """A state dict that holds the optimizer's own arrays, wherever they are."""
+    opt._dispatcher.settle()
+    opt._refresh()
+    store, entries, state = opt._store, opt._groups.entries, {}
+    rates = schedule_state.describe(entry["lr"] for entry in entries)
     clocks = store.memory.take(store.clocks)
     for name, parameter, own, clock in zip(
         opt._structure.names, store.parameters, store.states, clocks, strict=True
     ):
-        saved: dict[str, Any] = {"step": int(clock["step"])}
-        for key, array in own.items():
-            saved[key] = np.array(store.memory.take(array), copy=copy or None)
+        saved: dict[str, Any] = {"step": int(clock["step"]), **own}
         if opt._rule.keeps_product:
             saved["mu_product"] = float(clock["mu_product"]) if clock["step"] else 1.0
         if any(array.dtype == INT8_CODES for array in own.values()):
@@ -53,11 +62,29 @@ def take(opt: "Optimizer", copy: bool) -> dict[str, Any]:
         "step": opt.steps_taken,
         "options": {name: getattr(opt._settings, name) for name in _SAVED_OPTIONS},
         "param_groups": [
-            {**entry, "params": names, "lr": schedules.describe(entry["lr"])}
-            for entry, names in zip(opt._groups.entries, _names_by_group(opt), strict=True)
+            {**entry, "params": names, "lr": lr}
+            for entry, names, lr in zip(entries, _names_by_group(opt), rates, strict=True)
         ],
         "state": state,
     }
+
+
+def take(opt: "Optimizer", copy: bool) -> dict[str, Any]:
+    saved, store = live(opt), opt._store
+    for own, state in zip(saved["state"].values(), store.states, strict=True):
+        for key, array in state.items():
+            own[key] = np.array(store.memory.take(array), copy=copy or None)
+    return saved
+
+
+def require_dict(what: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{what} must be a dict, not {type(value).__name__}")
+    return value
+
+
+def _require_keys(what: str, value: Any, keys: Iterable[str]) -> None:
+    validation.same_names(what, require_dict(what, value), dict.fromkeys(keys))
 
 
 def _require_same(what: str, saved: Any, own: Any) -> None:
@@ -65,31 +92,41 @@ def _require_same(what: str, saved: Any, own: Any) -> None:
         raise ValueError(f"the saved {what} is {saved!r}, but this optimizer's is {own!r}")
 
 
-def _checked_groups(opt: "Optimizer", saved_groups: Any) -> list[dict[str, Any]]:
-    """The saved groups as entries of `param_groups`, with new schedule objects."""
+def _checked_groups(opt: "Optimizer", saved_groups: Any) -> tuple[list[dict[str, Any]], Commit]:
+    """The saved groups as entries of `param_groups`, and what loads their schedules."""
     entries = opt._groups.entries
+    if not isinstance(saved_groups, list | tuple):
+        raise TypeError(f"the saved param_groups must be a list, not {type(saved_groups).__name__}")
     _require_same("number of groups", len(saved_groups), len(entries))
-    checked = []
-    for number, (saved, entry, names) in enumerate(
-        zip(saved_groups, entries, _names_by_group(opt), strict=True)
-    ):
-        validation.same_names(f"saved group {number}", saved["params"], names)
+    for number, names in enumerate(_names_by_group(opt)):
+        what, entry = f"saved group {number}", entries[number]
+        saved = require_dict(what, saved_groups[number])
+        if missing := entry.keys() - saved.keys() - {"name"}:
+            raise ValueError(f"{what} lacks {sorted(missing)}")
+        _require_keys(what, dict.fromkeys(saved["params"]), names)
         _require_same("state_dtype", saved["state_dtype"], entry["state_dtype"])
-        lr = schedules.rebuild(saved["lr"], entry["lr"])
-        checked.append({**saved, "params": entry["params"], "lr": lr})
-    return checked
+    rates, commit = schedule_state.rebuild(
+        (saved["lr"] for saved in saved_groups), (entry["lr"] for entry in entries)
+    )
+    checked = [
+        {**saved, "params": entry["params"], "lr": lr}
+        for saved, entry, lr in zip(saved_groups, entries, rates, strict=True)
+    ]
+    return checked, commit
 
 
 def _checked_state(
     opt: "Optimizer", index: int, saved: Mapping[str, Any], options: GroupOptions
 ) -> tuple[tuple[int, float], dict[str, Array]]:
     """One parameter's clock and arrays."""
-    parameter, rule, saved = opt._store.parameters[index], options.rule, dict(saved)
+    parameter, rule = opt._store.parameters[index], options.rule
     label = parameter.label
+    saved = dict(require_dict(f"the saved state of {label}", saved))
     step = validation.integer(f"the saved step of {label}", saved.pop("step", None), 0)
     product = saved.pop("mu_product", None) if rule.keeps_product else 0.0
     clock = step, validation.fraction(f"the saved mu_product of {label}", product)
-    order = tuple(saved.pop("block_order", parameter.order))
+    axes = saved.pop("block_order", parameter.order)
+    order = tuple(validation.integer(f"the saved block_order of {label}", x, 0) for x in axes)
     if sorted(order) != sorted(parameter.order):
         raise ValueError(f"the saved block_order of {label} is no order of its axes: {order}")
 
@@ -106,23 +143,26 @@ def _checked_state(
     return clock, found
 
 
-def validate(opt: "Optimizer", saved: Mapping[str, Any]) -> Callable[[], None]:
+def assign(target: Array, source: Array) -> None:
+    memory = memory_of(target)
+    same = memory_of(source) == memory
+    memory.put(target, ..., source if same else memory_of(source).take(source))
+
+
+def validate(
+    opt: "Optimizer", saved: Mapping[str, Any], copy: Callable[[Array, Array], None] = assign
+) -> Commit:
     """Check a state dict against `opt`. Returns a function that loads it, and cannot be refused."""
-    if not isinstance(saved, Mapping):
-        raise TypeError(f"a state dict must be a dict, not {type(saved).__name__}")
-    validation.same_names("the state dict", saved, _SECTIONS)
+    _require_keys("the state dict", saved, _SECTIONS)
     opt._refresh()
     store, groups, names = opt._store, opt._groups, opt._structure.names
     _require_same("rule", saved["rule"], opt._rule.name)
     steps_taken = validation.integer("the saved step", saved["step"], 0)
-    validation.same_names("the saved options", saved["options"], _SAVED_OPTIONS)
+    _require_keys("the saved options", saved["options"], _SAVED_OPTIONS)
     settings = replace(opt._settings, **saved["options"])
     _require_same("master_weights", settings.master_weights, opt._settings.master_weights)
-    validation.same_names("the saved state", saved["state"], dict.fromkeys(names))
-    try:
-        entries = _checked_groups(opt, saved["param_groups"])
-    except KeyError as error:
-        raise ValueError(f"a saved group lacks {error}") from None
+    _require_keys("the saved state", saved["state"], names)
+    entries, load_schedules = _checked_groups(opt, saved["param_groups"])
     options = [groups.parse(entry) for entry in entries]
     for new, old in zip(options, groups.options, strict=True):
         _require_same("rowwise", new.rule.by_row, old.rule.by_row)
@@ -147,12 +187,13 @@ def validate(opt: "Optimizer", saved: Mapping[str, Any]) -> Callable[[], None]:
     def restore() -> None:
         for state, found in zip(states, sources, strict=True):
             for key, array in state.items():
-                store.memory.put(array, ..., found[key])
+                copy(array, found[key])
         store.states = states
         store.memory.put(store.clocks, ..., clocks)
         for own, entry in zip(groups.entries, entries, strict=True):
-            own.update(entry, lr=schedules.adopt(own["lr"], entry["lr"]))
-        groups.adopt([groups.parse(entry) for entry in groups.entries])
+            own.update(entry)
+        load_schedules()
+        groups.adopt(options)
         opt._settings, opt._extras_key = settings, ()
         opt._dispatcher.steps_taken = steps_taken
         opt._dispatcher.forget_plan()
