@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import rules, schedules
 from .backends import available_backends
@@ -26,12 +26,16 @@ from .optimizers import (
 )
 from .rows import Rows
 
+if TYPE_CHECKING:
+    from .history import History
+    from .training import fit
+
 __version__ = "0.1.0"
 __all__ = [
     "SGD", "AdaDec", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "BackendUnavailableError",
-    "Lion", "NAdam", "NonFiniteGradientError", "Optimizer", "RAdam", "RMSprop", "Rows", "StepInfo",
-    "VerificationError", "available_backends", "get_include", "rules", "schedules", "squared_norm",
-    "update",
+    "History", "Lion", "NAdam", "NonFiniteGradientError", "Optimizer", "RAdam", "RMSprop", "Rows",
+    "StepInfo", "VerificationError", "available_backends", "fit", "get_include", "rules",
+    "schedules", "squared_norm", "update",
 ]  # fmt: skip
 
 
@@ -41,7 +45,9 @@ def get_include() -> str:
 
 
 def __getattr__(name: str) -> Any:
-    # These import torch, mpi4py and Numba, which `import fastopt` must not.
+    # These import torch, mpi4py, Numba and tqdm, which `import fastopt` must not.
+    if name in ("fit", "History"):
+        return getattr(import_module(".training", __name__), name)
     if name in ("torch", "mpi", "jit"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module 'fastopt' has no attribute {name!r}")

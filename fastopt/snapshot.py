@@ -164,8 +164,8 @@ def validate(
     _require_keys("the saved state", saved["state"], names)
     entries, load_schedules = _checked_groups(opt, saved["param_groups"])
     options = [groups.parse(entry) for entry in entries]
-    for new, old in zip(options, groups.options, strict=True):
-        _require_same("rowwise", new.rule.by_row, old.rule.by_row)
+    for loaded, present in zip(options, groups.options, strict=True):
+        _require_same("rowwise", loaded.rule.by_row, present.rule.by_row)
 
     clocks, sources, states = np.zeros(len(names), CLOCK), [], []
     for index, (name, own) in enumerate(zip(names, store.per_parameter(options), strict=True)):
@@ -190,8 +190,8 @@ def validate(
                 copy(array, found[key])
         store.states = states
         store.memory.put(store.clocks, ..., clocks)
-        for own, entry in zip(groups.entries, entries, strict=True):
-            own.update(entry)
+        for entry, loaded in zip(groups.entries, entries, strict=True):
+            entry.update(loaded)
         load_schedules()
         groups.adopt(options)
         opt._settings, opt._extras_key = settings, ()

@@ -1,0 +1,167 @@
+"""Compare every kernel with the NumPy reference. Exits with 1 on a mismatch."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import backends, rules
+from ..errors import VerificationError
+from ..formats import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOAT64, NARROW_STATE
+from ..memory import HOST, Array, Memory
+from ..optimizer import Optimizer
+from ..rows import Rows
+
+SHAPE = (7, 2 * BLOCK + 37)  # whole blocks and a ragged tail, in all and in each row
+ROWS = np.array([5, 0, 5, 6])
+
+_KERNEL_BACKENDS = [name for name in backends.NAMES if name != "numpy"]
+_RULES = {rule.__name__: rule for rule in rules.BUILTIN}
+_INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
+
+# Each applies to the rules that have all of its options.
+_VARIANTS: list[dict[str, Any]] = [
+    {},
+    {"momentum": 0.9},
+    {"momentum": 0.9, "nesterov": True},
+    {"momentum": 0.9, "momentum_form": "average"},
+    {"centered": True},
+    {"centered": True, "momentum": 0.9},
+    {"eps_inside_sqrt": True},
+    {"amsgrad": True},
+    {"rowwise": True},
+    {"window": 3},
+]
+
+
+class Format(NamedTuple):
+    weights: np.dtype
+    grads: np.dtype
+    state_dtype: str | None = None
+    master_weights: bool = True
+
+    def __str__(self) -> str:
+        parts = [f"{self.weights} weights", f"{self.grads} gradients"]
+        parts += [f"{self.state_dtype} state"] if self.state_dtype else []
+        return ", ".join(parts + ([] if self.master_weights else ["no master weights"]))
+
+
+_WIDE = [Format(FLOAT32, FLOAT32), Format(FLOAT64, FLOAT64)]
+_NARROW = [
+    *(Format(x.weights, x.grads, state) for x in _WIDE for state in NARROW_STATE),
+    *(
+        Format(dtype, dtype, state, master)
+        for dtype in (BFLOAT16, FLOAT16)
+        for state in (None, *NARROW_STATE)
+        for master in (True, False)
+    ),
+    *(Format(FLOAT32, x) for x in (FLOAT64, FLOAT16, BFLOAT16)),
+    *(Format(FLOAT64, x) for x in (FLOAT32, FLOAT16, BFLOAT16)),
+]
+
+
+class Case(NamedTuple):
+    rule: rules.Rule
+    storage: Format
+    step: str  # "plain", "fused" for every extra at once, or "sparse"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=_KERNEL_BACKENDS, help="default: all that can run")
+    parser.add_argument("--rule", choices=_RULES, help="default: all")
+    parser.add_argument(
+        "--exhaustive", action="store_true", help="every pairing of rule, format and kind of step"
+    )
+
+
+def _variants(kind: type[rules.Rule]) -> list[rules.Rule]:
+    return [kind(**x) for x in _VARIANTS if x.keys() <= {*kind.option_names()}]
+
+
+def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
+    """Formats and extras are written apart from rules, so by default only AdamW meets them all."""
+    for kind in kinds:
+        for rule, storage, step in itertools.product(
+            _variants(kind), _WIDE + _NARROW, ("plain", "fused", "sparse")
+        ):
+            if step == "plain":
+                needed = storage in _WIDE or rule == rules.AdamW()
+            else:
+                needed = storage in _WIDE and (rule == rules.AdamW() or rule.by_row)
+            if (needed or exhaustive) and (step, storage.state_dtype) != ("sparse", "int8"):
+                yield Case(rule, storage, step)
+
+
+def _check(case: Case, backend: str, memory: Memory) -> None:
+    """Two steps, of which the optimizer compares every element."""
+    (rule, storage, step), rng = case, np.random.default_rng(0)
+
+    def normal(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        array = memory.zeros(shape, dtype)
+        memory.put(array, ..., rng.standard_normal(shape).astype(dtype))
+        return array
+
+    options: dict[str, Any] = {
+        "state_dtype": storage.state_dtype,
+        "master_weights": storage.master_weights,
+    }
+    extras: dict[str, Any] = {}
+    if step == "fused":
+        rule = replace(rule, weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
+        options |= {"max_grad_norm": 9.0, "max_grad_value": 0.3, "ema_decay": 0.9}
+        extras = {"grad_scale": 2.0, "zero_grads": True, "copy_to": normal(SHAPE, BFLOAT16)}
+    opt = Optimizer(normal(SHAPE, storage.weights), rule, backend=backend, check="full", **options)
+    for _ in range(2):
+        if step == "sparse":
+            opt.step(Rows(ROWS, normal((ROWS.size, *SHAPE[1:]), storage.grads)))
+        else:
+            opt.step(normal(SHAPE, storage.grads), **extras)
+
+
+def _configurations(backend: str) -> Iterator[str]:
+    """Puts a backend in each of its configurations in turn, and names them."""
+    module = backends.load(backend)
+    if backend != "c":
+        yield module.describe()
+        return
+    original = module.isa()
+    try:
+        for name in _INSTRUCTION_SETS:
+            with suppress(ValueError):  # this processor lacks it
+                module.set_isa(name)
+                yield module.describe()
+    finally:
+        module.set_isa(original)
+
+
+def _memory_for(backend: str) -> Memory:
+    if backend != "cuda":
+        return HOST
+    from ..device import current_memory
+
+    return current_memory()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    kinds = [_RULES[arguments.rule]] if arguments.rule else list(rules.BUILTIN)
+    chosen, failed = list(cases(kinds, arguments.exhaustive)), False
+    for backend in [arguments.backend] if arguments.backend else _KERNEL_BACKENDS:
+        if not arguments.backend and (reason := backends.why_unavailable(backend)):
+            print(f"{backend}: unavailable: {reason}")
+            continue
+        for configuration in _configurations(backend):
+            title, agreed = f"{backend}, {configuration}", 0
+            for case in tqdm(chosen, title, leave=False, disable=None):
+                try:
+                    _check(case, backend, _memory_for(backend))
+                    agreed += 1
+                except VerificationError as error:
+                    tqdm.write(f"MISMATCH in a {case.step} step on {case.storage}: {error}")
+                    failed = True
+            print(f"{title}: {agreed} of {len(chosen)} cases agree with the reference", flush=True)
+    return int(failed)

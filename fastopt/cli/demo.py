@@ -1,0 +1,156 @@
+"""Verify and time each rule on each backend, then train a small network with each."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import backends, rules, threads, validation
+from ..atomic import require_replaceable
+from ..errors import VerificationError
+from ..history import History, label_epochs, pyplot
+from ..optimizer import Optimizer
+from ..schedules import Cosine
+from ..training import fit
+from .spirals import Network, spirals
+
+# Each rule, at a rate that suits the spirals.
+_RULES: dict[str, rules.Rule] = {
+    rule.name: rule
+    for rule in (
+        rules.SGD(0.1, momentum=0.9),
+        rules.Adagrad(0.2),
+        rules.RMSprop(0.01),
+        rules.Adadelta(3.0),
+        rules.AdaDec(1.0),
+        rules.Adam(0.02),
+        rules.AdamW(0.02),
+        rules.Adamax(0.03),
+        rules.NAdam(0.02),
+        rules.RAdam(0.05),
+        rules.Lion(0.005),
+    )
+}
+VERIFIED_STEPS = 2  # the second reads the state that the first wrote
+TIMED_STEPS = 7
+EPOCHS, BATCH_SIZE, SAMPLES = 30, 50, 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--size", type=int, default=2**24, help="weights (default: %(default)s)")
+    parser.add_argument("--rule", choices=_RULES, action="append", help="default: all")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the training curves")
+
+
+def _seconds(opt: Optimizer, grad: np.ndarray) -> float:
+    start = time.perf_counter()
+    opt.step(grad)
+    return time.perf_counter() - start
+
+
+def _verify(opt: Optimizer, rule: rules.Rule, expected: np.ndarray, budget: np.ndarray) -> None:
+    wrong = ~(np.abs(opt.params - expected) <= budget)  # so NaN is wrong too
+    if wrong.any():
+        index = wrong.argmax()
+        raise VerificationError(
+            f"{rule.name} on the {opt.backend} backend: weight {index} is {opt.params[index]}, "
+            f"but the reference has {expected[index]}"
+        )
+
+
+def _race(rule: rules.Rule, start: np.ndarray, grad: np.ndarray, contenders: list[str]) -> str:
+    """One row of the table."""
+    reference = Optimizer(start.copy(), rule, backend="numpy")
+    baseline = min(_seconds(reference, grad) for _ in range(VERIFIED_STEPS))
+    # The gradient is read; the weights and the state are read and written.
+    traffic = grad.nbytes + 2 * (start.nbytes + reference.state_nbytes)
+    expected = reference.params
+    del reference
+    # The gradient is the same at each step, so nothing cancels: a few roundings cover the error.
+    budget = 1e-6 * (np.abs(start) + 10 * np.abs(expected - start))
+
+    row = f"{rule.name:<9}{baseline * 1e3:>10.1f}"
+    for backend in contenders:
+        opt = Optimizer(start.copy(), rule, backend=backend)
+        for _ in range(VERIFIED_STEPS):
+            opt.step(grad)
+        _verify(opt, rule, expected, budget)
+        seconds = statistics.median(_seconds(opt, grad) for _ in range(TIMED_STEPS))
+        row += f"  |{seconds * 1e3:>8.2f}{traffic / seconds / 1e9:>7.1f}{baseline / seconds:>9.0f}x"
+    return row
+
+
+def _show_speed(chosen: list[rules.Rule], size: int) -> None:
+    print(f"One step on {size:,} float32 weights, thread limit {threads.limit}")
+    contenders = []
+    for name in ("c", "numba"):
+        if reason := backends.why_unavailable(name):
+            print(f"  {name}: unavailable: {reason}")
+        else:
+            print(f"  {name}: {backends.load(name).describe()}")
+            contenders.append(name)
+    print("  numpy: the float64 reference, on one thread, written for clarity and not for speed\n")
+    print(f"{'numpy':>19}" + "".join(f"  |{name:^25}" for name in contenders).rstrip())
+    print(f"{'rule':<9}{'ms':>10}" + f"  |{'ms':>8}{'GB/s':>7}{'speed-up':>10}" * len(contenders))
+
+    start, grad = np.random.default_rng(0).standard_normal((2, size), np.float32)
+    for rule in (bar := tqdm(chosen, leave=False, disable=None)):
+        bar.set_description(rule.name)
+        row = _race(rule, start, grad, contenders)
+        with tqdm.external_write_mode():
+            print(row, flush=True)
+    print(f"\nVerified: after {VERIFIED_STEPS} steps, every weight agrees with the reference.")
+
+
+def _show_training(chosen: list[rules.Rule]) -> dict[str, History]:
+    print(f"\nA 2-32-32-3 network on three spirals: {SAMPLES} points, batches of {BATCH_SIZE}\n")
+    shown = (1, EPOCHS // 6, EPOCHS // 2, EPOCHS)
+    print(f"{'loss in':>21}")
+    print(f"{'rule':<9}" + "".join(f"{f'epoch {n}':>12}" for n in shown) + "   held-out accuracy")
+    training, held_out, histories = spirals(SAMPLES, seed=0), spirals(SAMPLES, seed=1), {}
+    for rule in chosen:
+        network = Network()
+        schedule = Cosine(validation.number("lr", rule.lr), 0, EPOCHS * SAMPLES // BATCH_SIZE)
+        opt = Optimizer(network.params, replace(rule, lr=schedule))
+        histories[rule.name] = history = fit(
+            opt,
+            network.loss_and_grads,
+            training,
+            epochs=EPOCHS,
+            batch_size=BATCH_SIZE,
+            progress=False,
+        )
+        losses = "".join(f"{history.loss[epoch - 1]:>12.4f}" for epoch in shown)
+        print(f"{rule.name:<9}{losses}{network.accuracy(*held_out):>20.1%}", flush=True)
+    return histories
+
+
+def _plot(histories: Mapping[str, History], path: Path) -> None:
+    figure, axes = pyplot().subplots(figsize=(8, 5), layout="constrained")
+    for number, (name, history) in enumerate(histories.items()):
+        style = ("-", "--", "-.")[number % 3]  # there are more rules than colours
+        axes.semilogy(range(1, history.epochs + 1), history.loss, style, label=name)
+    axes.set(title="Three spirals, under a cosine schedule", ylabel="training loss")
+    label_epochs(axes)
+    axes.legend(ncols=2)
+    figure.savefig(path, dpi=120)
+    pyplot().close(figure)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    size = validation.integer("--size", arguments.size, 1)
+    if arguments.plot:  # fail now, and not a minute from now
+        require_replaceable(arguments.plot)
+        pyplot()
+    chosen = [_RULES[name] for name in arguments.rule or _RULES]
+    _show_speed(chosen, size)
+    histories = _show_training(chosen)
+    if arguments.plot:
+        _plot(histories, arguments.plot)
+        print(f"\nThe curves are in {arguments.plot}")
+    return 0

@@ -1,0 +1,48 @@
+"""Show the backends, the instruction set and the threads in use."""
+
+import argparse
+import platform
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from .. import __version__, backends, get_include, threads
+from ..errors import BackendUnavailableError
+from ..memory import HOST
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cflags", action="store_true", help="print a C compiler's flags instead")
+    parser.add_argument("--libs", action="store_true", help="print a C linker's flags instead")
+
+
+def _linker_flags() -> list[str]:
+    library = Path(get_include()).with_name("lib") / "libfastopt.a"
+    if not library.exists():
+        raise BackendUnavailableError(
+            "libfastopt.a was not built; install again with a C compiler present"
+        )
+    return [str(library), "-lm", "-pthread"]
+
+
+def _status(name: str) -> str:
+    reason = backends.why_unavailable(name)
+    return backends.load(name).describe() if reason is None else f"unavailable: {reason}"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.cflags or arguments.libs:
+        flags = [f"-I{get_include()}"] if arguments.cflags else []
+        print(shlex.join(flags + (_linker_flags() if arguments.libs else [])))
+        return 0
+    print(
+        f"fastopt {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
+        f"{platform.system()} {platform.machine()}"
+    )
+    print("backends")
+    for name in backends.NAMES:
+        print(f"  {name:<7}{_status(name)}")
+    print(f"default  {backends.choose('auto', HOST)}")
+    print(f"threads  {threads.limit}")
+    return 0
