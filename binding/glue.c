@@ -7,6 +7,7 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
 enum { WRITTEN = 1, OPTIONAL = 2, ANY_LENGTH = 4 }; /* mirrored in backends/table.py */
 
@@ -97,7 +98,7 @@ fail:
 }
 
 static bool matches(const entry *e, PyObject *object) {
-    if (!PyArray_Check(object)) return false;
+    if (!PyArray_CheckExact(object)) return false;
     PyArrayObject *array = (PyArrayObject *)object;
     int needed = NPY_ARRAY_ALIGNED | (e->flags & WRITTEN ? NPY_ARRAY_WRITEABLE : 0);
     if (PyArray_NDIM(array) != e->ndim || !PyArray_CHKFLAGS(array, needed)) return false;

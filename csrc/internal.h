@@ -44,6 +44,7 @@ typedef struct {
     int count;
     bool is_signed[FASTOPT_MAX_STATES];
     bool must_stay_wide;
+    uint8_t min_bytes; /* 2 keeps them out of int8, and 4 keeps them wide */
 } state_layout;
 
 /* The g^2 that the loop hands a rule. */
@@ -51,6 +52,7 @@ typedef enum { OWN_SQUARE, WINDOW_SUM, ROW_MEAN } statistic;
 
 typedef struct {
     fastopt_rule defaults;
+    fastopt_rule optional; /* nonzero in the options that it takes whose default is zero */
     state_layout (*layout)(const fastopt_rule *rule);
     int fewest_states, most_states;
     statistic optional_statistic;

@@ -36,7 +36,7 @@ def row_indices(indices: Any, row_count: int, label: str) -> np.ndarray:
     found = memory_of(found).take(found)
     if found.size and found.dtype.kind not in "iu":
         raise TypeError(f"{label} must be integers, not {found.dtype}")
-    rows = np.require(found, np.int64, "CA")
+    rows = np.require(found, np.int64, ["C", "A"])
     if rows.size and rows.view(np.uint64).max() >= row_count:
         bad = found[rows.view(np.uint64) >= row_count].flat[0]
         raise RowIndexError(f"{label} holds {bad}, but the table has {row_count} rows")

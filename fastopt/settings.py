@@ -34,7 +34,7 @@ class Settings:
             "ema_decay": validation.fraction,
             "state_dtype": state_dtype_name,
         }
-        checked = {
+        checked: dict[str, Any] = {
             "master_weights": validation.flag("master_weights", self.master_weights),
             "seed": validation.integer("seed", self.seed, 0, 2**64 - 1),
         }

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import arrays, validation
 from .formats import (
+    BFLOAT16,
     BLOCK,
     FLOAT32,
     INT8_CODES,
@@ -32,7 +33,7 @@ class State(NamedTuple):
 
     name: str
     signed: bool  # unsigned state is never negative, and gets a wider range in int8
-    must_stay_wide: bool = False
+    min_bytes: int = 1  # 2 keeps it out of int8, and 4 keeps it wide
     initial: float = 0.0
 
 
@@ -61,7 +62,7 @@ def state_layout(rule: "Rule", weights: Array, storage: Storage) -> dict[str, Ar
     narrow = NARROW_STATE[storage.state_dtype] if storage.state_dtype else wide
     layout = {}
     for state in rule.states:
-        dtype = wide if state.must_stay_wide else narrow
+        dtype = next(x for x in (narrow, BFLOAT16, wide) if x.itemsize >= state.min_bytes)
         layout[state.name] = ArraySpec(shape[:1] if rule.by_row else shape, dtype)
         if dtype == INT8_CODES:
             layout[scale_name(state.name)] = ArraySpec((-(-math.prod(shape) // BLOCK),), FLOAT32)

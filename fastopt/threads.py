@@ -2,9 +2,14 @@
 
 import math
 import os
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import threadpoolctl
+
+with suppress(ImportError):  # loaded now, so that a limit set before the first step finds it
+    import_module("fastopt._fastopt_c")
 
 MAX_THREADS = 256
 

@@ -3,7 +3,8 @@
 
 static state_layout adadelta_layout(const fastopt_rule *r) {
     (void)r;
-    return (state_layout){.count = 2};
+    /* Each step sets the size of the next, so int8's rounding errors would compound. */
+    return (state_layout){.count = 2, .min_bytes = 2};
 }
 
 static const rule_traits adadelta_traits = {

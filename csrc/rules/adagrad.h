@@ -3,6 +3,10 @@
 
 static const rule_traits adagrad_traits = {
     .defaults = {.lr = 1e-2, .eps = 1e-10},
+    .optional = {.lr_decay = 1,
+                 .initial_accumulator_value = 1,
+                 .eps_inside_sqrt = true,
+                 .rowwise = true},
     .layout = one_accumulator,
     .fewest_states = 1,
     .most_states = 1,

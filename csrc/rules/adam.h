@@ -6,12 +6,14 @@
 
 static const rule_traits adam_traits = {
     .defaults = {.lr = 1e-3, ADAM_DEFAULTS},
+    .optional = {.amsgrad = true, .eps_inside_sqrt = true},
     ADAM_STATE,
     .most_states = 3,
 };
 
 static const rule_traits adamw_traits = {
     .defaults = {.lr = 1e-3, ADAM_DEFAULTS, .weight_decay = 1e-2, .decoupled_weight_decay = true},
+    .optional = {.amsgrad = true, .eps_inside_sqrt = true},
     ADAM_STATE,
     .most_states = 3,
 };

@@ -3,8 +3,17 @@
 
 #include "adam.h"
 
+/* 0.96^x, with the fraction of x from the exponential's series. */
+static double nadam_decay(double x) {
+    if (x > 1024) return 0; /* too small to show beside 1 */
+    uint64_t whole = (uint64_t)x;
+    double y = (x - (double)whole) * -0.040821994520255166, series = 1; /* log(0.96) */
+    for (int term = 9; term > 0; term--) series = 1 + series * (y / term);
+    return power(0.96, whole) * series;
+}
+
 static double nadam_momentum(const fastopt_rule *r, double t) {
-    return r->beta1 * (1 - 0.5 * pow(0.96, t * r->momentum_decay));
+    return r->beta1 * (1 - 0.5 * nadam_decay(t * r->momentum_decay));
 }
 
 static double nadam_product(const fastopt_rule *r, fastopt_clock clock) {

@@ -20,7 +20,7 @@ typedef struct {
 static radam_constants radam_prepare(const fastopt_rule *r, fastopt_clock clock) {
     double t = step_number(clock), v_bias = bias_correction(r->beta2, clock);
     double limit = 2 / (1 - r->beta2) - 1;
-    double rho = limit - 2 * t * pow(r->beta2, t) / v_bias;
+    double rho = limit - 2 * t * power(r->beta2, (uint64_t)clock.step + 1) / v_bias;
     double step_size = r->lr / bias_correction(r->beta1, clock);
     if (rho > 5)
         step_size *=

@@ -5,11 +5,12 @@ static state_layout rmsprop_layout(const fastopt_rule *r) {
     /* The centered variance is a small difference of large numbers, which rounding would swamp. */
     return (state_layout){.count = 1 + r->centered + (r->momentum != 0),
                           .is_signed = {false, true, true},
-                          .must_stay_wide = r->centered};
+                          .must_stay_wide = r->centered, .min_bytes = r->centered ? 4 : 1};
 }
 
 static const rule_traits rmsprop_traits = {
     .defaults = {.lr = 1e-2, .alpha = 0.99, .eps = 1e-8},
+    .optional = {.momentum = 1, .centered = true, .eps_inside_sqrt = true},
     .layout = rmsprop_layout,
     .fewest_states = 1,
     .most_states = 3,

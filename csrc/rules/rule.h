@@ -35,9 +35,22 @@ INLINE epsilon epsilon_of(double eps, bool inside_root) {
 
 INLINE vec root(vec x, epsilon eps) { return square_root(x + eps.inside) + eps.outside; }
 
+/* libm's pow rounds differently from one processor to the next, so powers are taken by squaring.
+ * `low` carries the rounding errors, which fma gives exactly everywhere. */
+static double power(double base, uint64_t exponent) {
+    double high = 1, low = 0;
+    for (int bit = 63 - __builtin_clzll(exponent | 1); bit >= 0; bit--) {
+        double factor = exponent >> bit & 1 ? base : 1, square = high * high;
+        low = fma(high, high, -square) + 2 * high * low;
+        high = square * factor;
+        low = fma(square, factor, -high) + low * factor;
+    }
+    return high + low;
+}
+
 INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
 INLINE double bias_correction(double beta, fastopt_clock clock) {
-    return 1 - pow(beta, step_number(clock));
+    return 1 - power(beta, (uint64_t)clock.step + 1);
 }
 
 static state_layout two_moments(const fastopt_rule *r) {
@@ -45,5 +58,5 @@ static state_layout two_moments(const fastopt_rule *r) {
 }
 
 static state_layout one_accumulator(const fastopt_rule *r) {
-    return (state_layout){.count = 1, .must_stay_wide = r->rowwise};
+    return (state_layout){.count = 1, .must_stay_wide = r->rowwise, .min_bytes = r->rowwise ? 4 : 1};
 }

@@ -7,6 +7,7 @@ static state_layout sgd_layout(const fastopt_rule *r) {
 
 static const rule_traits sgd_traits = {
     .defaults = {.lr = 1e-3},
+    .optional = {.momentum = 1, .dampening = 1, .nesterov = true, .averaged_momentum = true},
     .layout = sgd_layout,
     .fewest_states = 0,
     .most_states = 1,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..state import scale_name
 from .plan import Plan, Rebind
 
 try:
-    from .. import _glue  # type: ignore[attr-defined]
+    _glue: Any = import_module("fastopt._glue")
 except ImportError:  # installed with no compiler: every step is validated in Python
     _glue = None
 
@@ -118,9 +119,10 @@ class TablePlan(Plan):
             return None
         entries, row_counts, start = [], {}, address(self.table)
         for index, role, _, array, written in operands:
-            span, weights = spans[index], operands[index].array
+            span = spans[index]
+            weights: Array = operands[index].array
             flags = _WRITTEN * written | _OPTIONAL * (role in ("grad", "copy"))
-            if role == "grad" and span.rows is not None:
+            if role == "grad" and span.rows is not None and array is not None:
                 if array.shape[1:] != weights.shape[1:] or array.ndim != weights.ndim:
                     return None
                 flags |= _ANY_LENGTH

@@ -61,7 +61,7 @@ class Adagrad(Rule):
 
     @property
     def states(self) -> tuple[State, ...]:
-        return (State("sum", False, self.rowwise, self.initial_accumulator_value),)
+        return (State("sum", False, 4 if self.rowwise else 1, self.initial_accumulator_value),)
 
     @property
     def by_row(self) -> bool:
@@ -92,7 +92,7 @@ class RMSprop(Rule):
         # The centered variance is a small difference of large numbers, which rounding would swamp.
         wanted = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
         return tuple(
-            State(name, signed=name != "square_avg", must_stay_wide=self.centered)
+            State(name, signed=name != "square_avg", min_bytes=4 if self.centered else 1)
             for name, used in wanted.items()
             if used
         )
@@ -114,7 +114,8 @@ class Adadelta(Rule):
 
     @property
     def states(self) -> tuple[State, ...]:
-        return (State("square_avg", signed=False), State("acc_delta", signed=False))
+        # Each step sets the size of the next, so int8's rounding errors would compound.
+        return tuple(State(name, signed=False, min_bytes=2) for name in ("square_avg", "acc_delta"))
 
 
 @dataclass(frozen=True)

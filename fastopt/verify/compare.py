@@ -112,9 +112,9 @@ class Check:
         t = Bounded(steps + 1.0, 0.0, FLOAT64)
         new, product = step.advance(span, start, gradient, t, product, clip, self._extras)
         if span.group.rule.keeps_product:
-            found_product, wanted = _read_clock(span)[1], float(np.asarray(product))
-            if not math.isclose(found_product, wanted, rel_tol=1e-12, abs_tol=1e-300):
-                self._fail(span, "mu_product", found_product, wanted)
+            found_product, expected = _read_clock(span)[1], float(np.asarray(product))
+            if not math.isclose(found_product, expected, rel_tol=1e-12, abs_tol=1e-300):
+                self._fail(span, "mu_product", found_product, expected)
 
         # Within rounding of overflow, keeping an element and moving it are both right.
         limit, finite = step.value_limit(span), np.isfinite(gradient.value)
@@ -139,7 +139,9 @@ class Check:
             new[name] = Bounded(value, radius, bounded.dtype)
         weights = new["weights"]
         if "ema" in old:
-            new["ema"] = step.average(span, start["ema"], weights)
+            # Kernels step across the gap between the two, so its rounding counts at any decay.
+            gap = Bounded(0.0, np.nan_to_num((weights - start["ema"]).radius), weights.dtype)
+            new["ema"] = step.average(span, start["ema"], weights + gap)
 
         for name, bounded in new.items():
             wanted = (
