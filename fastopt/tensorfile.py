@@ -193,10 +193,11 @@ class TensorFile:
         """The parser has checked that the tensors fill the file, with no gap."""
         views, start = {}, _LENGTH.size + _LENGTH.unpack_from(self._map)[0]
         for name, (dtype, shape) in forms.items():
-            if dtype not in _DTYPES:
-                raise self._fault(f"is damaged: {name} has the type {dtype}")
-            flat = np.frombuffer(self._map, _DTYPES[dtype], math.prod(shape), start)
-            views[name], start = flat.reshape(shape), start + flat.nbytes
+            try:
+                flat = np.frombuffer(self._map, _DTYPES[dtype], math.prod(shape), start)
+                views[name], start = flat.reshape(shape), start + flat.nbytes
+            except (KeyError, ValueError):
+                raise self._fault(f"is damaged: {name} is {dtype} of shape {shape}") from None
         return views
 
     def _checksum(self, array: np.ndarray) -> str:

@@ -14,6 +14,7 @@ from .. import backends, rules, threads, validation
 from ..atomic import require_replaceable
 from ..errors import VerificationError
 from ..history import History, label_epochs, pyplot
+from ..memory import HOST
 from ..optimizer import Optimizer
 from ..schedules import Cosine
 from ..training import fit
@@ -108,7 +109,8 @@ def _show_speed(chosen: list[rules.Rule], size: int) -> None:
 
 
 def _show_training(chosen: list[rules.Rule]) -> dict[str, History]:
-    print(f"\nA 2-32-32-3 network on three spirals: {SAMPLES} points, batches of {BATCH_SIZE}\n")
+    backend = backends.choose("auto", HOST)
+    print(f"\nA small network that tells three spirals apart, trained on the {backend} backend\n")
     shown = (1, EPOCHS // 6, EPOCHS // 2, EPOCHS)
     print(f"{'loss in':>21}")
     print(f"{'rule':<9}" + "".join(f"{f'epoch {n}':>12}" for n in shown) + "   held-out accuracy")

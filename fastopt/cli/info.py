@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _linker_flags() -> list[str]:
-    library = Path(get_include()).with_name("lib") / "libfastopt.a"
-    if not library.exists():
+    folder = Path(get_include()).with_name("lib")
+    if not (folder / "libfastopt.a").exists():
         raise BackendUnavailableError(
             "libfastopt.a was not built; install again with a C compiler present"
         )
-    return [str(library), "-lm", "-pthread"]
+    return [f"-L{folder}", "-lfastopt", "-lm", "-pthread"]
 
 
 def _status(name: str) -> str:
