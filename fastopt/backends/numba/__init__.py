@@ -1,1 +1,1 @@
-"""The Numba backends: `cpu` and `cuda`, over the scalar code in `rules`, `element` and `formats`."""
+"""The Numba backends, `cpu` and `cuda`. They share `rules`, `element` and `formats`."""

@@ -50,7 +50,7 @@ def weight_phase(key: int, step: int) -> int:
 
 @scalar
 def state_phase(key: int, step: int, slot: int) -> int:
-    """State advances by an irrational turn, so that a slow decay crosses codes at even intervals."""
+    """State advances by an irrational turn, so that a slow decay crosses codes evenly."""
     return i32(u64(key) + u64(step) * u64(STATE_TURNS[slot]))
 
 

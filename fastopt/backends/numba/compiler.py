@@ -1,0 +1,63 @@
+"""Compiles kernels to C functions, and keeps them on disk for the next process.
+
+Numba's cache sees neither edits to callees in other files nor its own settings, and processes that
+race on one index can file a kernel under another's key. So each kernel has an index of its own,
+whose name says everything that its code depends on.
+"""
+
+import hashlib
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import llvmlite
+from numba import config, types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+
+from ... import formats
+from .records import CLOCK, PARAM, RULE
+
+
+def _digest() -> str:
+    sources = [path for path in Path(__file__).parent.glob("*.py") if "cuda" not in path.name]
+    texts = [path.read_bytes() for path in (*sorted(sources), Path(formats.__file__))]
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    settings = config.OPT, config.LOOP_VECTORIZE, config.SLP_VECTORIZE, config.BOUNDSCHECK
+    facts = texts, CLOCK, PARAM, RULE, processor, settings, llvmlite.__version__
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+_DIGEST = _digest()
+
+# By name. Holding them also keeps their code mapped.
+compiled: dict[str, CFunc] = {}
+
+
+class _Cache(FunctionCache):
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        return ()  # Numba's key pickles the closure, which differs between equal processes
+
+    def _guard_against_spurious_io_errors(self) -> Any:
+        """A full disk or a damaged file costs a compilation, not the step."""
+        return suppress(OSError, EOFError, pickle.UnpicklingError)
+
+
+def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> CFunc:
+    """`function`, from int64 arguments to an int64. `variant` tells its closures apart."""
+    name = "_".join(map(str, (function.__name__, *variant)))
+    if name not in compiled:
+        code = function.__code__
+        named = FunctionType(code, function.__globals__, closure=function.__closure__)
+        named.__qualname__ = f"{name}_{_DIGEST}"
+        signature = (types.int64,) * code.co_argcount, types.int64
+        result = CFunc(named, signature, {}, {"error_model": "numpy", "_nrt": False, **options})
+        with suppress(RuntimeError):  # no folder is writable
+            result._cache = _Cache(named)
+        result.compile()
+        compiled.setdefault(name, result)
+    return compiled[name]

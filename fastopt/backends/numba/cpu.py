@@ -1,0 +1,101 @@
+"""The Numba backend on the CPU: one native call per step, which holds no GIL."""
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+from numba.core.registry import cpu_target
+
+from ...formats import FLOAT64
+from ...memory import Array, address
+from ...rules import Rule
+from ...spans import Extras, Outcome, Span
+from ..table import TablePlan
+from . import pool, runs, step, tasks
+from .compiler import kernel
+from .element import norm_limit
+from .records import JOB, OUT_OF_MEMORY, SPAN, TASK_BYTES, TASK_RECORDS
+from .stages import Form, stages_for
+
+_TRIPLE, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+if not _TRIPLE.startswith(("x86_64", "aarch64", "arm64")) or "windows" in _TRIPLE:
+    raise ImportError(f"it needs Linux or macOS on x86-64 or AArch64, not {_TRIPLE}")
+
+
+def describe() -> str:
+    return f"Numba {numba.__version__} for {_PROCESSOR or 'any processor'}"
+
+
+class Plan(TablePlan):
+    uninterruptible = True
+
+    def __init__(self, spans: Sequence[Span], counter: Array) -> None:
+        super().__init__(spans, counter)
+        self._forms = list(map(Form.of, spans))
+        self._rules: dict[Form, Rule] = {
+            form: span.group.rule for form, span in zip(self._forms, spans, strict=True)
+        }
+        self._spans = np.zeros(len(spans), SPAN)
+        self._tasks = np.empty((TASK_RECORDS + 1) * TASK_BYTES, np.uint8)
+        self.job = np.zeros(1, JOB)
+        self._job, self._job_at = self.job[0], address(self.job)
+        self._steps_taken = memoryview(counter)
+        self._all_float64 = all(form.weights == FLOAT64 for form in self._rules)
+        self._job["params"], self._job["spans"] = address(self.table), address(self._spans)
+        self._job["tasks"] = -(-address(self._tasks) // TASK_BYTES) * TASK_BYTES
+        self._job["count"] = len(spans)
+        self._is_prepared = False
+
+    def configure(self, extras: Extras) -> None:
+        job = self._job
+        job["grad_scale"] = extras.grad_scale or 1
+        job["max_grad_norm"] = extras.max_grad_norm or 0
+        job["max_grad_value"] = extras.max_grad_value or 0
+        job["squared_norm"] = extras.squared_norm or 0
+        job["has_squared_norm"] = extras.squared_norm is not None
+        job["needs_norm"] = self._needs_norm = extras.needs_norm
+        job["norm_limit"] = norm_limit(self._all_float64)
+        job["skip_nonfinite"], job["zero_grads"] = extras.skip_nonfinite, extras.zero_grads
+        job["seed"], job["threads"] = extras.seed, extras.threads
+        job["counter"] = address(self.counter) if extras.counted else 0
+        if extras.threads > 1:
+            job["parallel_for"], job["parallel_context"] = pool.parallel_for(extras.openmp)
+
+    def _compile(self, updating: bool) -> None:
+        found = {form: stages_for(form, rule, updating) for form, rule in self._rules.items()}
+        self._spans["stages"] = [found[form] for form in self._forms]
+        needed = [tasks.run_pass, tasks.work, runs.measure]
+        needed += [runs.update] * updating + [step.find_rows] * bool(self.table["sparse"].any())
+        for function in needed:
+            self._job[function.__name__] = kernel(function).address
+        self._run = kernel(step.step).ctypes
+
+    def prepare(self) -> None:
+        self._compile(updating=True)
+        self._is_prepared = True
+
+    def step(self) -> Outcome:
+        if not self._is_prepared:
+            self.prepare()
+        status = self._run(self._job_at, False)
+        if not status and not self._needs_norm:
+            return self._steps_taken[0], None, True, None
+        _require_memory(status)
+        job = self._job
+        norm = float(job["grad_norm"]) if self._needs_norm else None
+        culprit = int(job["culprit"]) if status else None
+        return self._steps_taken[0], norm, bool(job["applied"]), culprit
+
+    def squared_norm(self) -> float:
+        if not self._job["measure"]:
+            self._compile(updating=False)
+        _require_memory(self._run(self._job_at, True))
+        return float(self._job["measured"])
+
+
+def _require_memory(status: int) -> None:
+    if status == OUT_OF_MEMORY:
+        raise MemoryError("there is not enough memory to find the duplicates among the rows")

@@ -1,0 +1,171 @@
+"""Kernels on runs of decoded values: a rule's loop, and the extras. They name no format."""
+
+from typing import Any
+
+import numpy as np
+
+from .compiler import kernel
+from .element import SHARED, Element, average, condition, needs_conditioning
+from .native import add_in_any_order, inlined, pointer, record
+from .primitives import head, like, select
+from .records import (
+    CLOCK,
+    CONSTANTS_AT,
+    FRAME,
+    JOB,
+    PARAM,
+    RULE,
+    STAGES,
+    STATE,
+    STREAM,
+    STREAM_BYTES,
+)
+
+
+@inlined
+def _state_values(frame: int, slot: int, real: Any) -> Any:
+    return pointer(record(frame + (STATE + slot) * STREAM_BYTES, STREAM).values, real)
+
+
+@inlined
+def _sum_window(x: Any, grads: Any, n: int, real: Any) -> None:
+    sums = pointer(x.scratch, real)
+    for i in range(n):
+        sums[i] = grads[i] * grads[i]
+    for plane in range(x.planes):
+        earlier = pointer(x.history + plane * x.plane_size, real)
+        for i in range(n):
+            sums[i] += earlier[i]
+
+
+@inlined
+def _shift_window(x: Any, n: int, real: Any) -> None:
+    """The scratch tile holds each new g², or a negative number where the window is to stay."""
+    newest = pointer(x.scratch, real)
+    for plane in range(x.planes - 1, -1, -1):
+        at = x.history + plane * x.plane_size
+        own, newer = pointer(at, real), pointer(at - x.plane_size if plane else x.scratch, real)
+        for i in range(n):
+            own[i] = select(newest[i] < like(own[i], 0), own[i], newer[i])
+
+
+def rule_loop(element: Element, real: np.dtype, by_row: bool, windowed: bool) -> int:
+    """The kernel returns whether the guard held any element back."""
+    load, update, zero = element.load, element.update, real.type(0)
+    count = 0 if by_row else element.state_count
+
+    def loop(frame: int, weights_at: int, grads_at: int, n: int) -> int:
+        x, k = record(frame, FRAME), load(pointer(frame + CONSTANTS_AT, real))
+        weights, grads = pointer(weights_at, real), pointer(grads_at, real)
+        s0, s1 = _state_values(frame, 0, real), _state_values(frame, 1, real)
+        s2, s3 = _state_values(frame, 2, real), _state_values(frame, 3, real)
+        window, row_mean = pointer(x.scratch, real), like(zero, x.row_mean)
+        row_state = like(zero, x.row_state) if by_row else zero
+        if windowed:
+            _sum_window(x, grads, n, real)
+        if by_row:
+            s0[0] = update(k, zero, zero, row_mean, (row_state, zero, zero, zero))[1][0]
+        any_held = False
+        for i in range(n):
+            g = grads[i]
+            g2 = row_mean if by_row else window[i] if windowed else g * g
+            old = (
+                s0[i] if count > 0 else row_state,
+                s1[i] if count > 1 else zero,
+                s2[i] if count > 2 else zero,
+                s3[i] if count > 3 else zero,
+            )
+            weights[i], new, held = update(k, weights[i], g, g2, old)
+            any_held |= held
+            if count > 0:
+                s0[i] = new[0]
+            if count > 1:
+                s1[i] = new[1]
+            if count > 2:
+                s2[i] = new[2]
+            if count > 3:
+                s3[i] = new[3]
+            if windowed:
+                window[i] = select(held, like(g, -1), g * g)
+        if windowed:
+            _shift_window(x, n, real)
+        return any_held
+
+    return kernel(loop, element.name + "_windowed" * windowed).address
+
+
+def preparation(element: Element, real: np.dtype) -> int:
+    """The kernel fills the frame's constants for a parameter's next step."""
+    prepare_constants = element.prepare
+
+    def prepare(frame: int, param: int, job_at: int) -> int:
+        x, p, job = record(frame, FRAME), record(param, PARAM), record(job_at, JOB)
+        r, k = record(p.rule, RULE), pointer(frame + CONSTANTS_AT, real)
+        limit = record(x.stages, STAGES).limit
+        prepare_constants(k, r, x.step, x.mu_product, job.factor, job.max_grad_value, limit)
+        x.conditioned, x.ema_rate = needs_conditioning(k), 1 - r.ema_decay
+        return 0
+
+    return kernel(prepare, element.name).address
+
+
+def product_advance(element: Element) -> int:
+    product_after = element.product_after
+
+    def advance(param: int) -> int:
+        p = record(param, PARAM)
+        clock = record(p.clock, CLOCK)
+        clock.mu_product = product_after(record(p.rule, RULE), clock.step + 1.0, clock.mu_product)
+        return 0
+
+    return kernel(advance, product_after.__name__).address
+
+
+def conditioning(real: np.dtype) -> int:
+    def condition_all(frame: int, out_at: int, grads_at: int, weights_at: int, n: int) -> int:
+        k = head(pointer(frame + CONSTANTS_AT, real), SHARED)
+        out, grads = pointer(out_at, real), pointer(grads_at, real)
+        weights = pointer(weights_at, real)
+        for i in range(n):
+            out[i] = condition(k, grads[i], weights[i])
+        return 0
+
+    return kernel(condition_all, real).address
+
+
+def averaging(real: np.dtype) -> int:
+    def average_all(frame: int, averages_at: int, weights_at: int, n: int) -> int:
+        averages, weights = pointer(averages_at, real), pointer(weights_at, real)
+        rate = like(weights[0], record(frame, FRAME).ema_rate)
+        for i in range(n):
+            averages[i] = average(averages[i], weights[i], rate)
+        return 0
+
+    return kernel(average_all, real).address
+
+
+def addition(real: np.dtype) -> int:
+    def add(sums_at: int, terms_at: int, n: int, is_first: int) -> int:
+        sums, terms = pointer(sums_at, real), pointer(terms_at, real)
+        for i in range(n):
+            sums[i] = terms[i] if is_first else sums[i] + terms[i]
+        return 0
+
+    return kernel(add, real).address
+
+
+def square_sum(real: np.dtype) -> int:
+    """The kernel leaves a float64 sum of squares in a cell, from which it first takes a factor
+    for float64 values. The squares of float32 values are always in range."""
+    is_float64 = real.itemsize == 8
+
+    def squares(cell_at: int, values_at: int, n: int) -> int:
+        cell, values = pointer(cell_at, np.float64), pointer(values_at, real)
+        factor, total = cell[0], 0.0
+        for i in range(n):
+            x = values[i] * factor if is_float64 else like(total, values[i])
+            total = add_in_any_order(total, x * x)
+        cell[0] = total
+        return 0
+
+    return kernel(squares, real).address

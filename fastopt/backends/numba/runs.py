@@ -1,0 +1,252 @@
+"""Walks part of one span: decode a tile, apply the rule, encode, do the extras.
+
+This code is compiled once, and calls the span's stages by address. So formats add to rules.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .formats import even_noise, noise_key, state_phase, weight_phase
+from .native import address_of, call, inlined, libc, pointer, prefetch, record, stack
+from .records import (
+    CLOCK,
+    COPY,
+    FRAME,
+    FRAME_BYTES,
+    GRAD,
+    JOB,
+    PARAM,
+    SPAN,
+    STAGES,
+    STATE,
+    STREAM,
+    STREAM_BYTES,
+    STREAMS,
+    TASK,
+    TILE,
+    TILE_BYTES,
+    WEIGHTS,
+)
+
+# After the frame come the streams' tiles, and these.
+_SUMS, _CONDITIONED, _SCRATCH = range(STREAMS, STREAMS + 3)
+WORKSPACE_BYTES = FRAME_BYTES + (_SCRATCH + 1) * TILE_BYTES
+
+NORM_CHUNK = 2048  # squares are summed in chunks, counted from each parameter's start
+RESCALE = 2.0**600  # brings the squares of tiny and huge float64 gradients into range
+_ROWS_AHEAD = 8  # scattered rows miss the cache, so they are asked for early
+
+memset = libc("memset", 3)
+
+
+@inlined
+def _tile(frame: int, index: int) -> int:
+    return frame + FRAME_BYTES + index * TILE_BYTES
+
+
+@inlined
+def _stream(frame: int, index: int) -> Any:
+    return record(frame + index * STREAM_BYTES, STREAM)
+
+
+@inlined
+def _open(frame: int, stages: Any, index: int, data: int, side: int) -> Any:
+    s = _stream(frame, index)
+    s.data, s.side, s.tile, s.item_size = data, side, _tile(frame, index), stages.item_size[index]
+    s.decode, s.encode = stages.decode[index], stages.encode[index]
+    return s
+
+
+@inlined
+def _read(s: Any, at: int, n: int) -> int:
+    if s.decode:
+        call(s.decode, address_of(s), at, n)
+    s.values = s.tile if s.decode else s.data + at * s.item_size
+    return s.values
+
+
+@inlined
+def _write(s: Any, at: int, n: int) -> None:
+    if s.encode:
+        call(s.encode, address_of(s), at, n)
+
+
+@inlined
+def _next_duplicate(span: Any, position: int) -> int:
+    """The next position of the same row, or 0."""
+    return pointer(span.next, np.int32)[position] if span.next else 0
+
+
+@inlined
+def _read_gradient(
+    frame: int, span: Any, add: int, position: int, width: int, column: int, n: int
+) -> int:
+    """Part of the gradient's row at `position`, with its duplicates added in order."""
+    s, sums, is_first = _stream(frame, GRAD), _tile(frame, _SUMS), True
+    while True:
+        values = _read(s, position * width + column, n)
+        position = _next_duplicate(span, position)
+        if is_first and not position:
+            return values
+        call(add, sums, values, n, is_first)
+        if not position:
+            return sums
+        is_first = False
+
+
+@inlined
+def _zero_gradient(frame: int, span: Any, position: int, width: int, column: int, n: int) -> None:
+    s = _stream(frame, GRAD)
+    while True:
+        memset(s.data + (position * width + column) * s.item_size, 0, n * s.item_size)
+        position = _next_duplicate(span, position)
+        if not position:
+            return
+
+
+@inlined
+def _conditioned(frame: int, stages: Any, grads: int, weights: int, n: int) -> int:
+    if not record(frame, FRAME).conditioned:
+        return grads
+    call(stages.condition, frame, _tile(frame, _CONDITIONED), grads, weights, n)
+    return _tile(frame, _CONDITIONED)
+
+
+@inlined
+def _sum_of_squares(squares: int, values: int, n: int, factor: float) -> float:
+    cell = stack(8)
+    pointer(cell, np.float64)[0] = factor
+    call(squares, cell, values, n)
+    return pointer(cell, np.float64)[0]
+
+
+@inlined
+def _prepare(frame: int, job: Any, p: Any, stages: Any) -> None:
+    x, clock = record(frame, FRAME), record(p.clock, CLOCK)
+    same_code = x.rule == p.rule and x.stages == address_of(stages)
+    if not (same_code and x.step == clock.step and x.mu_product == clock.mu_product):
+        x.rule, x.stages = p.rule, address_of(stages)
+        x.step, x.mu_product = clock.step, clock.mu_product
+        call(stages.prepare, frame, address_of(p), address_of(job))
+    x.scratch, x.planes = _tile(frame, _SCRATCH), stages.planes
+    x.plane_size = p.size * stages.real_size
+
+    key = noise_key(job.seed, p.id)
+    weights = _open(frame, stages, WEIGHTS, p.weights, p.low_bits)
+    weights.phase = even_noise(weight_phase(key, clock.step + 1), p.offset)
+    _open(frame, stages, GRAD, p.grad, 0)
+    _open(frame, stages, COPY, p.copy, 0)
+    for slot in range(stages.state_count):
+        state = _open(frame, stages, STATE + slot, p.state[slot], p.scales[slot])
+        state.phase = even_noise(state_phase(key, clock.step + 1, slot), p.offset)
+
+
+@inlined
+def _prefetch_run(start: int, nbytes: int) -> None:
+    nbytes = min(nbytes, 1024)
+    for offset in range(0, nbytes, 64):
+        prefetch(start + offset)
+    prefetch(start + nbytes - 1)
+
+
+@inlined
+def _prefetch_row(frame: int, p: Any, stages: Any, row: int) -> None:
+    nbytes = p.row_width * stages.item_size[WEIGHTS]
+    _prefetch_run(p.weights + row * nbytes, nbytes)
+    if p.low_bits:
+        _prefetch_run(p.low_bits + row * nbytes, nbytes)
+    for slot in range(stages.state_count):
+        s = _stream(frame, STATE + slot)
+        nbytes = s.item_size * (1 if stages.by_row else p.row_width)
+        _prefetch_run(s.data + row * nbytes, nbytes)
+
+
+def update(frame: int, job_at: int, param: int, span_at: int, begin: int, end: int) -> int:
+    """Returns whether the guard held any element back. The range is of elements, or of rows where
+    the gradient is sparse or the rule row-wise."""
+    x, job, p = record(frame, FRAME), record(job_at, JOB), record(param, PARAM)
+    span = record(span_at, SPAN)
+    stages = record(span.stages, STAGES)
+    _prepare(frame, job, p, stages)
+    weights, copy = _stream(frame, WEIGHTS), _stream(frame, COPY)
+    tiled_states = 0 if stages.by_row else stages.state_count
+    has_extras = p.ema != 0 or p.copy != 0 or job.zero_grads != 0
+    in_place = stages.is_wide and not (has_extras or x.conditioned or stages.planes)
+
+    # A dense range is some columns of a single row.
+    in_rows, width = p.sparse or stages.by_row != 0, p.row_width
+    first_row, end_row = (begin, end) if in_rows else (0, 1)
+    first_column, end_column = (0, width) if in_rows else (begin, end)
+    rows, first, held = pointer(p.rows, np.int64), pointer(span.first, np.int32), 0
+    for i in range(first_row, end_row):
+        position = first[i] if p.sparse else i
+        row = rows[position] if p.sparse else i
+        if p.sparse and i + _ROWS_AHEAD < span.distinct:
+            _prefetch_row(frame, p, stages, rows[first[i + _ROWS_AHEAD]])
+        stride = end_column if in_place and not _next_duplicate(span, position) else TILE
+
+        if stages.by_row:
+            total, column = 0.0, 0
+            while column < width:
+                n = min(stride, width - column)
+                g = _read_gradient(frame, span, stages.add, position, width, column, n)
+                w = _read(weights, row * width + column, n) if x.conditioned else 0
+                total += _sum_of_squares(
+                    stages.squares, _conditioned(frame, stages, g, w, n), n, 1.0
+                )
+                column += n
+            sums = _read(_stream(frame, STATE), row, 1)
+            is_float64 = stages.real_size == 8
+            x.row_state = (
+                pointer(sums, np.float64)[0] if is_float64 else pointer(sums, np.float32)[0]
+            )
+            x.row_mean = total / width
+
+        column = first_column
+        while column < end_column:
+            at, n = row * width + column, min(stride, end_column - column)
+            w = _read(weights, at, n)
+            g = _read_gradient(frame, span, stages.add, position, width, column, n)
+            for slot in range(tiled_states):
+                _read(_stream(frame, STATE + slot), at, n)
+            x.history = p.history + at * stages.real_size
+            held |= call(stages.loop, frame, w, _conditioned(frame, stages, g, w, n), n)
+            _write(weights, at, n)
+            for slot in range(tiled_states):
+                _write(_stream(frame, STATE + slot), at, n)
+            if p.ema:
+                call(stages.average, frame, p.ema + at * stages.real_size, w, n)
+            if p.copy:
+                copy.values = w
+                _write(copy, at, n)
+            if job.zero_grads:
+                _zero_gradient(frame, span, position, width, column, n)
+            column += n
+    return held
+
+
+def measure(frame: int, task_at: int, param: int, span_at: int, begin: int, end: int) -> int:
+    """Adds to the task's sum of squares. The range is of elements, or of sparse rows."""
+    task, p, span = record(task_at, TASK), record(param, PARAM), record(span_at, SPAN)
+    stages = record(span.stages, STAGES)
+    s = _open(frame, stages, GRAD, p.grad, 0)
+    s.decode, width = stages.measure_decode, p.row_width
+    first_row, end_row = (begin, end) if p.sparse else (0, 1)
+    first_column, end_column = (0, width) if p.sparse else (begin, end)
+    for i in range(first_row, end_row):
+        position = pointer(span.first, np.int32)[i] if p.sparse else 0
+        stride = TILE if s.decode or _next_duplicate(span, position) else NORM_CHUNK
+        column = first_column
+        while column < end_column:
+            n = min(stride, end_column - column)
+            g = _read_gradient(frame, span, stages.measure_add, position, width, column, n)
+            total = _sum_of_squares(stages.measure_squares, g, n, 1.0)
+            if s.item_size == 8 and total < 1 / RESCALE:
+                task.tiny += _sum_of_squares(stages.measure_squares, g, n, RESCALE)
+            elif s.item_size == 8 and total > RESCALE:
+                task.huge += _sum_of_squares(stages.measure_squares, g, n, 1 / RESCALE)
+            else:
+                task.ordinary += total
+            column += n
+    return 0

@@ -1,0 +1,163 @@
+"""A step: find duplicate rows, measure the gradients if need be, decide, update, count."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from .element import verdict
+from .native import (
+    address_of,
+    call,
+    enter_kernel_mode,
+    inlined,
+    libc,
+    pointer,
+    record,
+    restore_float_mode,
+)
+from .primitives import sqrt, u64
+from .records import CLOCK, GRAD, JOB, NONFINITE_GRADIENT, OK, OUT_OF_MEMORY, STAGES
+from .runs import RESCALE, memset
+from .tasks import param_at, span_at
+
+_malloc, _free = libc("malloc", 1, types.int64), libc("free", 1, types.none)
+
+
+@inlined
+def _has_rows(p: Any) -> bool:
+    return p.sparse and p.grad != 0 and p.size > 0
+
+
+@inlined
+def _table_bits(rows: int) -> int:
+    """A hash table this empty rarely probes twice, which keeps its branches predictable."""
+    bits = 3
+    while 1 << bits <= 4 * rows:
+        bits += 1
+    return bits
+
+
+@inlined
+def _chain_duplicates(p: Any, span: Any, table_at: int) -> None:
+    bits, distinct = _table_bits(p.row_count), 0
+    memset(table_at, -1, 4 << bits)
+    memset(span.next, 0, 4 * p.row_count)
+    rows, table = pointer(p.rows, np.int64), pointer(table_at, np.int32)
+    first, following = pointer(span.first, np.int32), pointer(span.next, np.int32)
+    for position in range(p.row_count):
+        row = rows[position]
+        slot = np.int64(u64(row) * u64(0x9E3779B97F4A7C15) >> u64(64 - bits))
+        while table[slot] >= 0 and rows[table[slot]] != row:
+            slot = (slot + 1) & ((1 << bits) - 1)
+        if table[slot] < 0:
+            first[distinct] = position
+            distinct += 1
+        else:
+            following[table[slot]] = position
+        table[slot] = position  # the end of this row's chain
+    span.distinct = distinct
+
+
+def find_rows(job_at: int) -> int:
+    """Find the duplicates among sparse rows. Returns memory to free, or 0 if it got none."""
+    job, total, most = record(job_at, JOB), 0, 0
+    for i in range(job.count):
+        p = param_at(job, i)
+        if _has_rows(p):
+            total, most = total + p.row_count, max(most, p.row_count)
+    table_bytes = 4 << _table_bits(most)
+    memory = _malloc(table_bytes + 8 * total) if most < 2**31 else 0
+    positions = memory + table_bytes
+    for i in range(job.count if memory else 0):
+        p, span = param_at(job, i), span_at(job, i)
+        if _has_rows(p):
+            span.first, span.next = positions, positions + 4 * p.row_count
+            positions += 8 * p.row_count
+            _chain_duplicates(p, span, memory)
+    return memory
+
+
+@inlined
+def _norm(job: Any, begin: int, end: int) -> float:
+    call(job.run_pass, address_of(job), begin, end, False)
+    if job.huge != 0:
+        return sqrt(job.huge + job.ordinary / RESCALE / RESCALE) * RESCALE
+    if job.ordinary != 0:
+        return sqrt(job.ordinary + job.tiny / RESCALE / RESCALE)
+    return sqrt(job.tiny) / RESCALE
+
+
+@inlined
+def _find_culprit(job: Any) -> int:
+    """The parameter whose own gradient has a NaN, or else the largest norm."""
+    culprit, largest = -1, 0.0
+    for i in range(job.count):
+        norm = _norm(job, i, i + 1)
+        if not norm < math.inf:
+            return i
+        if norm > largest:
+            culprit, largest = i, norm
+    return -1 if job.has_squared_norm else culprit
+
+
+@inlined
+def _zero_gradients(job: Any) -> None:
+    for i in range(job.count):
+        p, stages = param_at(job, i), record(span_at(job, i).stages, STAGES)
+        if p.grad and p.size > 0:
+            length = p.row_count * p.row_width if p.sparse else p.size
+            memset(p.grad, 0, length * stages.item_size[GRAD])
+
+
+@inlined
+def _advance_clocks(job: Any) -> None:
+    for i in range(job.count):
+        p, stages = param_at(job, i), record(span_at(job, i).stages, STAGES)
+        if p.grad:
+            if stages.advance:
+                call(stages.advance, address_of(p))
+            record(p.clock, CLOCK).step += 1
+    if job.counter:
+        pointer(job.counter, np.int64)[0] += 1
+
+
+@inlined
+def _take_step(job: Any) -> int:
+    job.factor = 1 / job.grad_scale
+    if job.needs_norm:
+        norm = sqrt(job.squared_norm) if job.has_squared_norm else _norm(job, 0, job.count)
+        job.grad_norm = norm / job.grad_scale
+        accepted, job.factor = verdict(
+            job.grad_norm, job.grad_scale, job.max_grad_norm, job.max_grad_value, job.norm_limit
+        )
+        if not accepted and not job.skip_nonfinite:
+            job.culprit = _find_culprit(job)
+            return NONFINITE_GRADIENT
+        if not accepted:
+            if job.zero_grads:
+                _zero_gradients(job)
+            return OK
+    call(job.run_pass, address_of(job), 0, job.count, True)
+    _advance_clocks(job)
+    job.applied = True
+    return OK if job.culprit < 0 else NONFINITE_GRADIENT
+
+
+def step(job_at: int, only_measure: int) -> int:
+    """Does what fastopt_step does, or what fastopt_squared_norm does."""
+    job, status = record(job_at, JOB), OK
+    job.applied, job.culprit = False, -1
+    rows = call(job.find_rows, job_at) if job.find_rows else 0
+    if job.find_rows and not rows:
+        return OUT_OF_MEMORY
+    job.host_mode = enter_kernel_mode()
+    if only_measure:
+        call(job.run_pass, job_at, 0, job.count, False)
+        job.measured = job.ordinary + job.tiny / RESCALE / RESCALE + job.huge * RESCALE * RESCALE
+    else:
+        status = _take_step(job)
+    restore_float_mode(job.host_mode)
+    _free(rows)
+    return status

@@ -1,0 +1,153 @@
+"""A pass visits every gradient once, cut into tasks that threads share.
+
+Tasks depend on the parameters' sizes alone, so sums taken per task are the same for any number of
+threads.
+"""
+
+from typing import Any
+
+from .native import (
+    atomic_add,
+    atomic_load,
+    call,
+    enter_kernel_mode,
+    inlined,
+    record,
+    restore_float_mode,
+    stack,
+)
+from .records import (
+    FRAME,
+    JOB,
+    MAX_TASKS,
+    PARAM,
+    PARAM_BYTES,
+    SPAN,
+    SPAN_BYTES,
+    STAGES,
+    TASK,
+    TASK_BYTES,
+    offset_of,
+)
+from .runs import NORM_CHUNK, WORKSPACE_BYTES
+
+_TASK_COST = 8192  # the least work worth a task, in dense elements
+_THREAD_TASKS = 2  # the fewest tasks worth waking a thread for
+_SPARSE_ROW_COST = 128  # a cache miss, beyond the row's own elements
+_NEXT_AT = offset_of(TASK, "next")
+
+
+@inlined
+def param_at(job: Any, index: int) -> Any:
+    return record(job.params + index * PARAM_BYTES, PARAM)
+
+
+@inlined
+def span_at(job: Any, index: int) -> Any:
+    return record(job.spans + index * SPAN_BYTES, SPAN)
+
+
+@inlined
+def _task_at(job: Any, index: int) -> Any:
+    return record(job.tasks + index * TASK_BYTES, TASK)
+
+
+@inlined
+def _extent(job: Any, index: int) -> tuple[int, int, int]:
+    """A span's length in elements or rows, the multiples at which it may be cut, and their cost."""
+    p, span = param_at(job, index), span_at(job, index)
+    if not p.grad or p.size == 0:
+        return 0, 1, 1
+    if p.sparse:
+        return span.distinct, 1, p.row_width + _SPARSE_ROW_COST
+    if job.updating and record(span.stages, STAGES).by_row:
+        return p.size // p.row_width, 1, p.row_width
+    return p.size, NORM_CHUNK, 1
+
+
+@inlined
+def _start_task(job: Any, index: int, span: int, at: int) -> None:
+    task = _task_at(job, index)
+    task.span, task.at, task.culprit = span, at, -1
+    task.tiny = task.ordinary = task.huge = 0.0
+
+
+@inlined
+def _cut_into_tasks(job: Any, begin: int, end: int) -> int:
+    """Tasks of about equal cost. Returns their number."""
+    total = 0
+    for i in range(begin, end):
+        length, _, cost = _extent(job, i)
+        total += length * cost
+    wanted = max(min(total // _TASK_COST, MAX_TASKS), 1)
+    task_cost, tasks, done = total // wanted, 1, 0
+    _start_task(job, 0, begin, 0)
+    for i in range(begin, end if wanted > 1 else begin):
+        length, unit, cost = _extent(job, i)
+        while tasks < wanted and tasks * task_cost < done + length * cost:
+            _start_task(job, tasks, i, (tasks * task_cost - done) // cost & -unit)
+            tasks += 1
+        done += length * cost
+    _start_task(job, tasks, end, 0)
+    return tasks
+
+
+@inlined
+def _run_task(frame: int, job_at: int, index: int) -> None:
+    job = record(job_at, JOB)
+    task, following = _task_at(job, index), _task_at(job, index + 1)
+    for i in range(task.span, following.span + (following.at > 0)):
+        begin = task.at if i == task.span else 0
+        end = following.at if i == following.span else _extent(job, i)[0]
+        param, span = job.params + i * PARAM_BYTES, job.spans + i * SPAN_BYTES
+        if begin == end:
+            continue
+        if not job.updating:
+            call(job.measure, frame, job.tasks + index * TASK_BYTES, param, span, begin, end)
+        elif call(job.update, frame, job_at, param, span, begin, end) and task.culprit < 0:
+            task.culprit = i
+
+
+def work(job_at: int, thread: int) -> int:
+    """A thread takes its own share of the tasks first, so that it finds the same data in its cache
+    at every step, and then helps the others."""
+    job, frame = record(job_at, JOB), stack(WORKSPACE_BYTES)
+    record(frame, FRAME).rule = 0
+    host = enter_kernel_mode()
+    for i in range(job.team):
+        share = job.tasks + (MAX_TASKS + 1 + (thread + i) % job.team) * TASK_BYTES
+        end = record(share, TASK).end
+        while atomic_load(share + _NEXT_AT) < end:
+            index = atomic_add(share + _NEXT_AT, 1)
+            if index < end:
+                _run_task(frame, job_at, index)
+    restore_float_mode(host)
+    return 0
+
+
+def run_pass(job_at: int, begin: int, end: int, updating: int) -> int:
+    """Measure or update some spans. The job gets their sum of squares, or their first culprit."""
+    job = record(job_at, JOB)
+    job.updating = updating
+    tasks = _cut_into_tasks(job, begin, end)
+    job.team = max(min(job.threads, tasks // _THREAD_TASKS), 1)
+    for i in range(job.team):
+        share = _task_at(job, MAX_TASKS + 1 + i)
+        share.next, share.end = tasks * i // job.team, tasks * (i + 1) // job.team
+    if job.team == 1:
+        call(job.work, job_at, 0)
+    else:
+        # Threads that the host starts in here inherit the float mode, so it must be the host's.
+        own = restore_float_mode(job.host_mode)
+        call(job.parallel_for, job.parallel_context, job.work, job_at, job.team)
+        restore_float_mode(own)
+
+    job.tiny = job.ordinary = job.huge = 0.0
+    for i in range(tasks):
+        task = _task_at(job, i)
+        job.tiny += task.tiny
+        job.ordinary += task.ordinary
+        job.huge += task.huge
+        if job.culprit < 0:
+            job.culprit = task.culprit
+    return 0
