@@ -41,17 +41,22 @@ static const isa best_first[] = {EACH_ISA(LIST)};
 
 static const isa *_Atomic chosen;
 
+static const isa *find(const char *name) {
+    for (const isa *each = best_first; each < best_first + LENGTH(best_first); each++)
+        if ((!name || strcmp(name, each->name) == 0) && each->is_supported()) return each;
+    return NULL;
+}
+
 fastopt_status fastopt_set_isa(const char *name) {
-    for (size_t i = 0; i < LENGTH(best_first); i++) {
-        if ((name && strcmp(name, best_first[i].name)) || !best_first[i].is_supported()) continue;
-        chosen = &best_first[i];
-        return FASTOPT_OK;
-    }
-    return FASTOPT_UNKNOWN_ISA;
+    const isa *found = find(name);
+    if (!found) return FASTOPT_UNKNOWN_ISA;
+    chosen = found;
+    return FASTOPT_OK;
 }
 
 static const isa *current(void) {
-    if (UNLIKELY(!chosen)) fastopt_set_isa(NULL);
+    const isa *none = NULL; /* the default must not replace another thread's choice */
+    if (UNLIKELY(!chosen)) atomic_compare_exchange_strong(&chosen, &none, find(NULL));
     return chosen;
 }
 

@@ -30,8 +30,8 @@ typedef struct {
 } worker;
 
 struct fastopt_pool {
-    _Atomic pid_t
-        user;    /* the process with a call in flight, or 0; a parent's call is void in a child */
+    /* The process with a call in flight, or 0. A parent's call is void in a child. */
+    _Atomic pid_t user;
     pid_t owner; /* the process whose threads these are */
     int32_t started;
     worker workers[FASTOPT_MAX_THREADS - 1];
@@ -90,11 +90,14 @@ static void post(worker *w, int state) {
     pthread_cond_signal(&w->wake);
 }
 
-/* Starts as many as the system allows. Workers leave all signals to the host's threads. */
+/* Starts as many as the system allows. Workers leave signals to the host's threads, except their
+ * own memory faults: blocking those would end the process without running the host's handler. */
 static void start_workers(fastopt_pool *pool, int32_t wanted) {
-    sigset_t all, host;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &host);
+    sigset_t blocked, host;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &host);
     for (; pool->started < wanted; pool->started++) {
         worker *w = &pool->workers[pool->started];
         *w = (worker){.index = pool->started + 1,

@@ -29,7 +29,9 @@ static void lay_out(fastopt_param *p, fastopt_storage storage, arena *a) {
     const fastopt_rule *rule = p->rule;
     state_layout layout = fastopt_traits(rule->kind)->layout(rule);
     int wide = wide_dtype(p);
-    int dtype = storage.state_dtype && !layout.must_stay_wide ? storage.state_dtype : wide;
+    int dtype = storage.state_dtype ? storage.state_dtype : wide;
+    if (dtype_size(dtype) < layout.min_bytes)
+        dtype = layout.min_bytes <= dtype_size(FASTOPT_BFLOAT16) ? FASTOPT_BFLOAT16 : wide;
     p->clock = take(a, 1, sizeof *p->clock);
     for (int s = 0; s < FASTOPT_MAX_STATES; s++) {
         bool used = s < layout.count, coded = used && dtype == FASTOPT_INT8;
@@ -44,12 +46,12 @@ static void lay_out(fastopt_param *p, fastopt_storage storage, arena *a) {
 }
 
 /* Sets Adagrad's accumulator to the initial value, rounded to nearest. */
-NOINLINE void fill_accumulator(const fastopt_param *p) {
+static void fill_accumulator(const fastopt_param *p) {
     double value = p->rule->initial_accumulator_value;
     float single = (float)value;
     uint32_t bits;
     memcpy(&bits, &single, sizeof bits);
-    uint16_t half = (uint16_t)((bits + 0x8000) >> 16);
+    uint16_t half = (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
     uint32_t scale = (bits + 0x80000) & ~0xFFFFFu; /* which code 0 stands for */
 
     int dtype = p->state_dtype[0];
@@ -64,37 +66,50 @@ NOINLINE void fill_accumulator(const fastopt_param *p) {
     for (int64_t i = 0; i < length; i++) memcpy(array + (size_t)i * size, patterns[dtype], size);
 }
 
-fastopt_status fastopt_state_size(const fastopt_param *param, const fastopt_storage *storage,
-                                  size_t *bytes) {
-    fastopt_storage chosen = storage ? *storage : (fastopt_storage){0};
+/* This and `initialise` are not inlined, so that no comparison moves outside the float mode. */
+NOINLINE fastopt_status count_bytes(const fastopt_param *param, fastopt_storage storage,
+                                    size_t *bytes) {
     fastopt_status status = bytes ? fastopt_check_description(param) : FASTOPT_NULL_POINTER;
     if (status) return status;
-    if (chosen.reserved[0] || chosen.reserved[1]) return FASTOPT_RESERVED_FIELD;
-    if (chosen.state_dtype && chosen.state_dtype != FASTOPT_BFLOAT16 &&
-        chosen.state_dtype != FASTOPT_INT8)
+    if (storage.reserved[0] || storage.reserved[1]) return FASTOPT_RESERVED_FIELD;
+    if (storage.state_dtype && storage.state_dtype != FASTOPT_BFLOAT16 &&
+        storage.state_dtype != FASTOPT_INT8)
         return FASTOPT_BAD_DTYPE;
     fastopt_param trial = *param;
     arena counter = {0};
-    lay_out(&trial, chosen, &counter);
+    lay_out(&trial, storage, &counter);
     *bytes = counter.used;
     return FASTOPT_OK;
 }
 
-fastopt_status fastopt_state_init(fastopt_param *param, const fastopt_storage *storage,
-                                  void *memory) {
+NOINLINE fastopt_status initialise(fastopt_param *param, fastopt_storage storage, void *memory) {
     size_t bytes;
-    fastopt_status status = fastopt_state_size(param, storage, &bytes);
+    fastopt_status status = count_bytes(param, storage, &bytes);
     if (status) return status;
     if (!memory || (param->rule->ema_decay > 0 && param->size > 0 && !param->weights))
         return FASTOPT_NULL_POINTER;
     if ((uintptr_t)memory % sizeof(double)) return FASTOPT_BAD_ALIGNMENT;
 
     memset(memory, 0, bytes);
-    lay_out(param, storage ? *storage : (fastopt_storage){0}, &(arena){memory, 0});
-    float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
+    lay_out(param, storage, &(arena){memory, 0});
     if (param->rule->kind == FASTOPT_ADAGRAD && param->rule->initial_accumulator_value > 0)
         fill_accumulator(param);
     if (param->ema) fastopt_kernels(param->weight_dtype)->start_average(param);
-    swap_float_mode(host);
     return FASTOPT_OK;
+}
+
+fastopt_status fastopt_state_size(const fastopt_param *param, const fastopt_storage *storage,
+                                  size_t *bytes) {
+    float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
+    fastopt_status status = count_bytes(param, storage ? *storage : (fastopt_storage){0}, bytes);
+    swap_float_mode(host);
+    return status;
+}
+
+fastopt_status fastopt_state_init(fastopt_param *param, const fastopt_storage *storage,
+                                  void *memory) {
+    float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
+    fastopt_status status = initialise(param, storage ? *storage : (fastopt_storage){0}, memory);
+    swap_float_mode(host);
+    return status;
 }

@@ -25,14 +25,22 @@ static bool is_aligned(const void *array, size_t size) {
     return ((uintptr_t)array & (size - 1)) == 0;
 }
 
+/* An option of another rule would be ignored in silence. */
+static bool sets_only_its_own_options(const fastopt_rule *r, const rule_traits *traits) {
+#define OWN(option) (r->option == 0 || traits->defaults.option != 0 || traits->optional.option != 0)
+    return OWN(window) && OWN(eps) && OWN(beta1) && OWN(beta2) && OWN(momentum) && OWN(dampening) &&
+           OWN(lr_decay) && OWN(initial_accumulator_value) && OWN(alpha) && OWN(rho) &&
+           OWN(gamma) && OWN(momentum_decay) && OWN(nesterov) && OWN(averaged_momentum) &&
+           OWN(eps_inside_sqrt) && OWN(rowwise) && OWN(centered) && OWN(amsgrad);
+#undef OWN
+}
+
 static fastopt_status check_rule(const fastopt_rule *r) {
     REQUIRE(r, FASTOPT_NULL_POINTER);
     REQUIRE(RESERVED_IS_ZERO(r), FASTOPT_RESERVED_FIELD);
     const rule_traits *traits = fastopt_traits(r->kind);
-    REQUIRE(traits && traits->layout(r).count <= traits->most_states, FASTOPT_BAD_RULE);
-    REQUIRE(!r->rowwise || traits->optional_statistic == ROW_MEAN, FASTOPT_BAD_RULE);
+    REQUIRE(traits && sets_only_its_own_options(r, traits), FASTOPT_BAD_RULE);
     bool has_window = traits->optional_statistic == WINDOW_SUM;
-    REQUIRE(has_window || r->window == 0, FASTOPT_BAD_RULE);
     REQUIRE(is_amount(r->lr) && is_amount(r->weight_decay) && is_amount(r->eps) &&
                 is_amount(r->lr_decay) && is_amount(r->initial_accumulator_value) &&
                 is_amount(r->momentum_decay) && is_decay(r->beta1) && is_decay(r->beta2) &&
@@ -70,7 +78,9 @@ fastopt_status fastopt_check_description(const fastopt_param *p) {
 
 static fastopt_status check_rows(const fastopt_param *p) {
     REQUIRE(p->row_count >= 0 && p->row_count <= INT32_MAX, FASTOPT_BAD_SIZE);
-    if (p->row_count == 0 || p->size == 0) return FASTOPT_OK;
+    if (p->row_count == 0) return FASTOPT_OK;
+    /* An empty table has either no columns, or no rows to name. */
+    if (p->size == 0) return p->row_width == 0 ? FASTOPT_OK : FASTOPT_BAD_ROW;
     REQUIRE(p->row_count <= MAX_SIZE / p->row_width, FASTOPT_BAD_SIZE);
     REQUIRE(p->rows, FASTOPT_NULL_POINTER);
     REQUIRE(is_aligned(p->rows, sizeof *p->rows), FASTOPT_BAD_ALIGNMENT);
@@ -105,7 +115,8 @@ static fastopt_status check_state(const fastopt_param *p, state_layout layout) {
     for (int s = 0; s < layout.count; s++) {
         int dtype = p->state_dtype[s];
         bool coded = dtype == FASTOPT_INT8, narrow = coded || dtype == FASTOPT_BFLOAT16;
-        REQUIRE(dtype == wide || (narrow && !layout.must_stay_wide), FASTOPT_BAD_DTYPE);
+        REQUIRE((dtype == wide || narrow) && dtype_size(dtype) >= layout.min_bytes,
+                FASTOPT_BAD_DTYPE);
         REQUIRE(empty || (p->state[s] && (p->scales[s] || !coded)), FASTOPT_NULL_POINTER);
         REQUIRE(is_aligned(p->state[s], dtype_size(dtype)) &&
                     is_aligned(p->scales[s], sizeof(float)),
@@ -120,6 +131,7 @@ fastopt_status fastopt_check_options(const fastopt_options *o) {
     REQUIRE(is_amount(o->grad_scale) && o->max_grad_norm >= 0 && o->max_grad_value >= 0 &&
                 o->threads >= 0 && !(o->squared_norm && *o->squared_norm < 0),
             FASTOPT_BAD_OPTION);
+    REQUIRE(!o->steps_taken || *o->steps_taken < INT64_MAX, FASTOPT_BAD_CLOCK);
     return FASTOPT_OK;
 }
 
