@@ -1,0 +1,73 @@
+# Builds the library and the C tests in each configuration, runs them, and compares their digests.
+#
+#   make -C tests/c -j4 PYTHON=...             everything
+#   make -C tests/c CONFIGS="gcc clang-asan"   some configurations
+#   make -C tests/c CONFIGS=gcc ONLY=pool      the tests with "pool" in their names
+#
+# PYTHON needs NumPy, whose headers the binding includes. LAUNCHER may be ccache.
+
+ROOT := ../..
+BUILD ?= $(ROOT)/build/c-tests
+PYTHON ?= python3
+CONFIGS ?= gcc clang gcc-asan clang-asan gcc-tsan clang-tsan no-avx gcc-aarch64 clang-aarch64
+
+WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wstrict-prototypes -Wundef -Wvla \
+            -Wformat=2 -Wwrite-strings -Wpointer-arith -Wimplicit-fallthrough
+ASAN := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+TSAN := -O1 -g1 -fsanitize=thread
+QEMU_AARCH64 := qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu
+
+# A configuration has a compiler or borrows another's program. It may have a runner, and `only`
+# some of the tests.
+gcc.cc := gcc -Wlogical-op
+clang.cc := clang -Wshadow
+gcc-asan.cc := gcc $(ASAN)
+clang-asan.cc := clang $(ASAN)
+gcc-tsan.cc := gcc $(TSAN)
+gcc-tsan.only := thread pool
+clang-tsan.cc := clang $(TSAN)
+clang-tsan.only := thread pool
+no-avx.program := gcc
+no-avx.runner := qemu-x86_64 -cpu qemu64
+gcc-aarch64.cc := aarch64-linux-gnu-gcc
+gcc-aarch64.runner := $(QEMU_AARCH64)
+clang-aarch64.cc := clang --target=aarch64-linux-gnu
+clang-aarch64.runner := $(QEMU_AARCH64)
+
+# The pool starts threads in a forked child, which the sanitizer refuses unless told.
+export TSAN_OPTIONS := halt_on_error=1 die_after_fork=0
+
+FLAGS := $(shell cat $(ROOT)/csrc/flags.txt) $(WARNINGS) -pthread -I$(ROOT)/csrc
+SOURCES := $(shell cd $(ROOT) && find csrc tests/c -name '*.c')
+
+.PHONY: all binding digests
+all: binding digests
+
+# A test that ran in several configurations must have printed the same line in all of them.
+digests: $(CONFIGS:%=run-%)
+	@cd $(BUILD) && for name in $$(sort -u $(CONFIGS:=.digests) | cut -d' ' -f1 | uniq -d); do \
+	    grep "^$$name " $(CONFIGS:=.digests); differ=1; done; test -z "$$differ"
+	@echo "The same bits in: $(CONFIGS)"
+
+binding:
+	includes=$$($(PYTHON) -c "import numpy, sysconfig; \
+	    print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))") && \
+	for cc in "$(gcc.cc)" "$(clang.cc)"; do \
+	    $$cc $(FLAGS) $$includes -DPy_LIMITED_API=0x030B0000 -fsyntax-only $(ROOT)/binding/*.c \
+	    || exit; done
+
+define CONFIGURATION
+.PHONY: run-$1
+run-$1: $(BUILD)/$(or $($1.program),$1)/c-tests
+	$(LAUNCHER) $($1.runner) $$< $(or $(ONLY),$($1.only)) > $(BUILD)/$1.digests
+
+$(BUILD)/$1/c-tests: $(SOURCES:%.c=$(BUILD)/$1/%.o)
+	@$($1.cc) $$^ @link.txt -o $$@
+
+$(BUILD)/$1/%.o: $(ROOT)/%.c $(ROOT)/csrc/flags.txt
+	@mkdir -p $$(@D)
+	@$(LAUNCHER) $(firstword $($1.cc)) $(FLAGS) $(wordlist 2,99,$($1.cc)) -MMD -MP -c $$< -o $$@
+
+-include $(SOURCES:%.c=$(BUILD)/$1/%.d)
+endef
+$(foreach config,$(sort gcc $(CONFIGS)),$(eval $(call CONFIGURATION,$(config))))

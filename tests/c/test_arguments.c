@@ -1,0 +1,127 @@
+/* Each kind of mistake gets its own status, names its parameter, and changes nothing. */
+#include <math.h>
+#include <string.h>
+
+#include "tensor.h"
+
+/* A good call on two parameters, of which a test spoils the second. */
+static fastopt_param params[2], *const p = &params[1];
+static fastopt_rule *rule;
+static fastopt_options options;
+
+static void start(int kind, bool sparse) {
+    release_buffers();
+    params[0] = make_param((recipe){FASTOPT_SGD, .rows = 1, .width = 9});
+    params[1] = make_param((recipe){kind, .rows = 4, .width = 6, .sparse = sparse});
+    rule = (fastopt_rule *)p->rule;
+    options = (fastopt_options){.zero_grads = true};
+}
+
+static void expect(fastopt_status status, int64_t culprit) {
+    uint64_t before = hash_params(params, 1);
+    fastopt_result result;
+    CHECK(fastopt_step(params, 2, &options, &result) == status);
+    CHECK(result.culprit == culprit && !result.applied && hash_params(params, 1) == before);
+}
+
+#define REFUSED(kind, sparse, mistake, status, culprit)                  \
+    (describe("%s", #mistake), start(FASTOPT_##kind, sparse), (mistake), \
+     expect(FASTOPT_##status, culprit))
+#define DENSE(kind, mistake, status) REFUSED(kind, false, mistake, status, 1)
+#define SPARSE(mistake, status) REFUSED(ADAM, true, mistake, status, 1)
+#define OPTION(mistake, status) REFUSED(ADAM, false, mistake, status, -1)
+
+TEST(bad_rules_are_refused) {
+    DENSE(ADAM, p->rule = NULL, NULL_POINTER);
+    DENSE(ADAM, rule->kind = KINDS, BAD_RULE);
+    DENSE(ADAM, *rule = fastopt_default_rule(-1), BAD_RULE);
+    DENSE(ADAM, rule->reserved[LENGTH(rule->reserved) - 1] = 1, RESERVED_FIELD);
+    DENSE(ADAM, rule->lr = -1, BAD_HYPERPARAMETER);
+    DENSE(ADAM, rule->lr = (double)INFINITY, BAD_HYPERPARAMETER);
+    DENSE(ADAM, rule->eps = (double)NAN, BAD_HYPERPARAMETER);
+    DENSE(ADAM, rule->beta2 = 1, BAD_HYPERPARAMETER);
+    DENSE(SGD, rule->nesterov = true, BAD_HYPERPARAMETER);
+    DENSE(ADADEC, rule->window = 0, BAD_HYPERPARAMETER);
+    DENSE(ADADEC, rule->window = FASTOPT_MAX_WINDOW + 1, BAD_HYPERPARAMETER);
+}
+
+TEST(an_option_of_another_rule_is_refused) {
+    DENSE(ADAM, rule->rowwise = true, BAD_RULE);
+    DENSE(ADAM, rule->window = 2, BAD_RULE);
+    DENSE(NADAM, rule->amsgrad = true, BAD_RULE);
+    DENSE(ADAGRAD, rule->momentum = 0.9, BAD_RULE);
+    DENSE(LION, rule->eps = 1e-8, BAD_RULE);
+}
+
+TEST(state_that_an_edited_rule_lacks_is_refused) {
+    DENSE(SGD, rule->momentum = 0.9, NULL_POINTER);
+    DENSE(ADAM, rule->amsgrad = true, NULL_POINTER);
+    DENSE(ADADEC, rule->window = 2, NULL_POINTER);
+}
+
+TEST(bad_arrays_are_refused) {
+    DENSE(ADAM, p->size = -1, BAD_SIZE);
+    DENSE(ADAM, p->size = INT64_MAX, BAD_SIZE);
+    DENSE(ADAM, p->weights = NULL, NULL_POINTER);
+    DENSE(ADAM, p->clock = NULL, NULL_POINTER);
+    DENSE(ADAM, p->state_dtype[1] = FASTOPT_INT8, NULL_POINTER);
+    DENSE(ADAM, p->weight_dtype = FASTOPT_INT8, BAD_DTYPE);
+    DENSE(ADAM, p->grad_dtype = 200, BAD_DTYPE);
+    DENSE(ADAM, p->state_dtype[0] = FASTOPT_FLOAT16, BAD_DTYPE);
+    DENSE(ADADELTA, p->state_dtype[0] = FASTOPT_INT8, BAD_DTYPE);
+    DENSE(ADAM, p->low_bits = new_buffer(48, 0), BAD_DTYPE);
+    DENSE(ADAM, p->grad = (char *)p->grad + 2, BAD_ALIGNMENT);
+    DENSE(ADAM, p->clock->step = -1, BAD_CLOCK);
+    DENSE(ADAM, p->clock->step = INT64_MAX, BAD_CLOCK);
+    DENSE(ADAM, p->reserved[0] = 1, RESERVED_FIELD);
+}
+
+TEST(bad_rows_are_refused) {
+    SPARSE(((int64_t *)p->rows)[3] = 4, BAD_ROW);
+    SPARSE(((int64_t *)p->rows)[0] = -1, BAD_ROW);
+    SPARSE(((int64_t *)p->rows)[1] = INT64_MIN, BAD_ROW);
+    SPARSE(p->size = 0, BAD_ROW);
+    SPARSE(p->rows = NULL, NULL_POINTER);
+    SPARSE(p->row_width = 5, BAD_SIZE);
+    SPARSE(p->row_width = 0, BAD_SIZE);
+    SPARSE(p->row_count = INT32_MAX + (int64_t)1, BAD_SIZE);
+    SPARSE(p->ema = new_buffer(96, 0), UNSUPPORTED_WITH_ROWS);
+    SPARSE((p->state_dtype[0] = FASTOPT_INT8, p->scales[0] = new_buffer(4, 0)),
+           UNSUPPORTED_WITH_ROWS);
+}
+
+TEST(bad_options_are_refused) {
+    static double negative = -1;
+    static int64_t full = INT64_MAX;
+    OPTION(options.grad_scale = (double)INFINITY, BAD_OPTION);
+    OPTION(options.max_grad_norm = (double)NAN, BAD_OPTION);
+    OPTION(options.max_grad_value = -1, BAD_OPTION);
+    OPTION(options.threads = -1, BAD_OPTION);
+    OPTION(options.squared_norm = &negative, BAD_OPTION);
+    OPTION(options.steps_taken = &full, BAD_CLOCK);
+    OPTION(options.reserved[0] = 1, RESERVED_FIELD);
+}
+
+TEST(bad_calls_are_refused) {
+    start(FASTOPT_ADAM, false);
+    size_t bytes;
+    CHECK(fastopt_step(NULL, 0, NULL, NULL) == FASTOPT_OK);
+    CHECK(fastopt_step(NULL, 1, NULL, NULL) == FASTOPT_NULL_POINTER);
+    CHECK(fastopt_step(params, -1, NULL, NULL) == FASTOPT_BAD_SIZE);
+    CHECK(fastopt_squared_norm(params, 1, NULL, NULL) == FASTOPT_NULL_POINTER);
+    CHECK(fastopt_state_size(NULL, NULL, &bytes) == FASTOPT_NULL_POINTER);
+    CHECK(fastopt_state_size(p, NULL, NULL) == FASTOPT_NULL_POINTER);
+    CHECK(fastopt_state_size(p, &(fastopt_storage){.state_dtype = FASTOPT_FLOAT16}, &bytes) ==
+          FASTOPT_BAD_DTYPE);
+    CHECK(fastopt_state_init(p, NULL, NULL) == FASTOPT_NULL_POINTER);
+    CHECK(fastopt_state_init(p, NULL, new_buffer(4, 0)) == FASTOPT_BAD_ALIGNMENT);
+    const char *isa = fastopt_isa();
+    CHECK(fastopt_set_isa("sse9") == FASTOPT_UNKNOWN_ISA && strcmp(fastopt_isa(), isa) == 0);
+}
+
+TEST(every_status_has_its_own_message) {
+    for (int32_t status = 0; status <= FASTOPT_OUT_OF_MEMORY; status++)
+        for (int32_t other = -1; other < status; other++)
+            CHECK(strcmp(fastopt_status_message(status), fastopt_status_message(other)) != 0);
+    CHECK(strcmp(fastopt_status_message(INT32_MAX), "unknown status") == 0);
+}
