@@ -206,6 +206,8 @@ def update(frame: int, job_at: int, param: int, span_at: int, begin: int, end: i
         column = first_column
         while column < end_column:
             at, n = row * width + column, min(stride, end_column - column)
+            if n > TILE:  # in place: stop at a cache line first, so that no vector straddles two
+                n = (-(p.weights + at * stages.real_size) & 63) >> (stages.real_size // 4 + 1) or n
             w = _read(weights, at, n)
             g = _read_gradient(frame, span, stages.add, position, width, column, n)
             for slot in range(tiled_states):

@@ -1,7 +1,7 @@
 """A pass visits every gradient once, cut into tasks that threads share.
 
-Tasks depend on the parameters' sizes alone, so sums taken per task are the same for any number of
-threads.
+A measuring pass's tasks depend on the parameters' sizes alone, so sums taken per task are the same
+for any number of threads.
 """
 
 from typing import Any
@@ -33,6 +33,7 @@ from .runs import NORM_CHUNK, WORKSPACE_BYTES
 
 _TASK_COST = 8192  # the least work worth a task, in dense elements
 _THREAD_TASKS = 2  # the fewest tasks worth waking a thread for
+_UPDATE_TASKS = 16  # per thread: enough to even out their speeds
 _SPARSE_ROW_COST = 128  # a cache miss, beyond the row's own elements
 _NEXT_AT = offset_of(TASK, "next")
 
@@ -79,7 +80,8 @@ def _cut_into_tasks(job: Any, begin: int, end: int) -> int:
     for i in range(begin, end):
         length, _, cost = _extent(job, i)
         total += length * cost
-    wanted = max(min(total // _TASK_COST, MAX_TASKS), 1)
+    most = min(_UPDATE_TASKS * job.threads, MAX_TASKS) if job.updating else MAX_TASKS
+    wanted = max(min(total // _TASK_COST, most), 1)
     task_cost, tasks, done = total // wanted, 1, 0
     _start_task(job, 0, begin, 0)
     for i in range(begin, end if wanted > 1 else begin):
