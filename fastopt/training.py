@@ -78,6 +78,7 @@ def fit(
                 opt.step(grads)
                 total_loss += loss * len(samples)
                 bar.update()
+            opt._dispatcher.settle()  # a device reports a bad gradient late
             history.loss.append(total_loss / dataset.size)
             history.lr.append(lr)
             judge.end_epoch(history)

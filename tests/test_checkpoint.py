@@ -5,7 +5,6 @@ import json
 import os
 import resource
 import signal
-import subprocess
 import sys
 import threading
 import zlib
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors
 import saved_files
+from commands import attempt
 from table import BACKENDS, FORMATS, STATEFUL, VARIANTS, bits, each, normal, train
 
 import fastopt
@@ -26,9 +26,7 @@ SHAPE = (5, 41)
 
 def python(code, *arguments):
     """Runs code in a new process that can import the tests' modules."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    return attempt(sys.executable, "-c", code, *arguments, PYTHONPATH=os.pathsep.join(sys.path))
 
 
 @pytest.fixture
