@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .memory import Array
-from .rules import Rule
+from .rules import Custom, Rule
 
 # Mirrors of csrc/fastopt.h, which Numba's kernels read too. A test holds them to the header.
 CLOCK = np.dtype([("step", np.int64), ("mu_product", np.float64)])
@@ -25,6 +25,7 @@ RULE = np.dtype(
     + [("reserved", np.uint64, 8)],
     align=True,
 )
+_EVERY_RULES = ("maximize", "weight_decay", "decoupled_weight_decay", "ema_decay")
 _LR_WORD = RULE.fields["lr"][1] // 8 if RULE.fields else 0
 
 
@@ -45,6 +46,9 @@ class Group:
     def set_rule(self, rule: Rule, ema_decay: float | None) -> None:
         self.rule, self.ema_decay = rule, ema_decay
         values: dict[str, Any] = {**rule.hyperparameters, "lr": 0, "ema_decay": ema_decay or 0}
+        if isinstance(rule, Custom):  # whose own options mean nothing to the named fields
+            values = {name: values[name] for name in _EVERY_RULES}
+            values["reserved"] = np.array([*rule.numbers, *[0.0] * 8][:8]).view(np.uint64)
         values["kind"] = -1 if rule.kind is None else rule.kind
         values["beta1"], values["beta2"] = values.get(
             "betas", (values.get("beta1", 0), values.get("beta2", 0))

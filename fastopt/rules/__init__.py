@@ -15,6 +15,7 @@ from .builtin import (
     RAdam,
     RMSprop,
 )
+from .custom import Custom, custom
 
 __all__ = [
     "BUILTIN",
@@ -25,10 +26,12 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Custom",
     "Lion",
     "NAdam",
     "RAdam",
     "RMSprop",
     "Rule",
     "State",
+    "custom",
 ]

@@ -51,9 +51,12 @@ class Rule:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            plain = validation.flag if option.type is bool else validation.amount
-            checked = _CHECKS.get(option.name, plain)(option.name, getattr(self, option.name))
+            checked = self._checked(option.name, getattr(self, option.name))
             object.__setattr__(self, option.name, checked)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        is_flag = self.__dataclass_fields__[name].type is bool
+        return _CHECKS.get(name, validation.flag if is_flag else validation.amount)(name, value)
 
     @classmethod
     def option_names(cls) -> list[str]:

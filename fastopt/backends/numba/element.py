@@ -10,11 +10,12 @@ import numpy as np
 from ...formats import FLOAT64
 from ...rules import Rule
 from ...spans import RULE
+from . import custom
 from .primitives import Real, all_below, head, like, maximum, minimum, scalar, select
 from .rules import Reals, ScalarRule, scalar_rule
 
 SHARED = 6  # constants that come before the rule's own: four for `condition`, decay and limit
-MAX_CONSTANTS = 64
+MAX_CONSTANTS = SHARED + custom.MAX_CONSTANTS
 
 
 def value_limit(all_float64: bool) -> float:
@@ -109,7 +110,7 @@ def _element(rule: ScalarRule, real: np.dtype, state_count: int, by_row: bool) -
     def prepare(
         out: Any, r: Any, steps: int, product: float, factor: float, max_value: float, limit: float
     ) -> None:
-        own = prepare_rule(r, steps + 1.0, product, tiny)
+        own = prepare_rule(r, np.float64(steps + 1), product, tiny)
         constants = shared_constants(r, factor, max_value, limit) + own
         for i in range(count):
             out[i] = constants[i]

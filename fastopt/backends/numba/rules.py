@@ -8,10 +8,10 @@ the row's statistic of it) and its state. It returns what to subtract from w, an
 """
 
 from collections.abc import Callable
-from functools import singledispatch
 from typing import Any, NamedTuple
 
 from ... import rules
+from . import custom
 from .primitives import Real, like, maximum, scalar, select, sqrt
 
 Reals = tuple[Real, ...]
@@ -240,7 +240,6 @@ def lion(k: Reals, w: Real, g: Real, g2: Real, state: Reals) -> Update:
     return lr * sign(beta1 * m + rest1 * g), (beta2 * m + rest2 * g,)
 
 
-@singledispatch
 def scalar_rule(rule: rules.Rule) -> ScalarRule:
     """The functions for a rule under its present options."""
     match rule:
@@ -268,4 +267,6 @@ def scalar_rule(rule: rules.Rule) -> ScalarRule:
             return ScalarRule(prepare_radam, radam)
         case rules.Lion():
             return ScalarRule(prepare_lion, lion)
+        case rules.Custom():
+            return ScalarRule(*custom.functions_of(rule))
     raise TypeError(f"{rule.name} has no Numba kernel: define it with fastopt.rules.custom")

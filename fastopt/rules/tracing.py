@@ -1,0 +1,90 @@
+"""Finds a scalar function's formula by running it on terms, once for each way through its ifs."""
+
+import builtins
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .terms import ELEMENTARY, Formula, Term, Undecided
+
+MAX_PATHS = 256
+
+
+def _on_terms(plain: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: (traced if any(isinstance(x, Term) for x in args) else plain)(*args)
+
+
+def _extreme(plain: Callable[..., Any], beats: np.ufunc) -> Callable[..., Any]:
+    """min or max with no branch, which would double the number of paths."""
+    pair = _on_terms(plain, lambda a, b: np.where(beats(b, a), b, a))
+    return lambda *args: reduce(pair, args if len(args) > 1 else args[0])
+
+
+# These would ask a term for its value.
+_EQUIVALENTS: dict[Any, Any] = {
+    **{plain: ufunc for ufunc, plain in ELEMENTARY.items()},
+    **{
+        getattr(math, x): getattr(np, x) for x in ("sqrt", "fabs", "floor", "ceil", "log2", "log10")
+    },
+    math.pow: np.power,
+    float: lambda x: x.formula.number(x),
+}
+_STAND_INS: dict[int, Any] = {id(x): _on_terms(x, traced) for x, traced in _EQUIVALENTS.items()}
+_STAND_INS[id(max)], _STAND_INS[id(min)] = _extreme(max, np.greater), _extreme(min, np.less)
+_STAND_INS[id(math)] = SimpleNamespace(
+    **{name: _STAND_INS.get(id(x), x) for name, x in vars(math).items()}
+)
+_BUILTINS = {name: _STAND_INS.get(id(x), x) for name, x in vars(builtins).items()}
+
+
+def uncompiled(function: Any) -> Any:
+    """The Python function under a Numba decorator, if there is one."""
+    return function.py_func if type(function).__module__.startswith("numba.") else function
+
+
+def _stand_in(value: Any) -> Any:
+    is_function = isinstance(value, FunctionType) or type(value).__name__ == "CPUDispatcher"
+    if not is_function:
+        return _STAND_INS.get(id(value), value)
+    return lambda *args, **kwargs: _taking_terms(uncompiled(value))(*args, **kwargs)
+
+
+def _taking_terms(function: FunctionType) -> FunctionType:
+    """The same code, where `math` and the helpers that it calls accept terms."""
+    names = {name: _stand_in(value) for name, value in function.__globals__.items()}
+    cells = tuple(CellType(_stand_in(cell.cell_contents)) for cell in function.__closure__ or ())
+    copy = FunctionType(
+        function.__code__, {**names, "__builtins__": _BUILTINS}, None, function.__defaults__, cells
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def trace(
+    function: FunctionType,
+    formula: Formula,
+    call: Callable[[FunctionType], Sequence[Any]],
+) -> list[Term]:
+    """The terms for what `call(function)` returns."""
+    traced, runs = _taking_terms(function), itertools.count(1)
+
+    def explore(assumed: dict[int, bool]) -> list[Term]:
+        if next(runs) >= 2 * MAX_PATHS:
+            raise TypeError(f"there are over {MAX_PATHS} ways through it, or a loop on its values")
+        formula.assumed = assumed
+        try:
+            return [formula.number(x) for x in call(traced)]
+        except Undecided as branch:
+            condition = branch.args[0]
+        yes, no = (
+            explore({**assumed, id(condition): True}),
+            explore({**assumed, id(condition): False}),
+        )
+        return [formula.either(condition, a, b) for a, b in zip(yes, no, strict=True)]
+
+    return explore({})
