@@ -43,7 +43,6 @@ INLINE int wide_dtype(const fastopt_param *param) {
 typedef struct {
     int count;
     bool is_signed[FASTOPT_MAX_STATES];
-    bool must_stay_wide;
     uint8_t min_bytes; /* 2 keeps them out of int8, and 4 keeps them wide */
 } state_layout;
 

@@ -131,7 +131,7 @@ class Optimizer:
         if groups.entries != groups.seen:
             groups.apply_edits(self._refit)
         if groups.schedules:
-            groups.follow_schedules(self._dispatcher.steps_taken)
+            groups.follow_schedules(self._dispatcher.steps_expected)
 
     def _refit(self, options: list[GroupOptions]) -> None:
         forms = [

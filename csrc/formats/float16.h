@@ -36,13 +36,13 @@ INLINE u16v split_f16(f32v x, u16v *low) {
     u16v visible = narrow_f16(signed_like(x, magnitude));
     f32v remainder = magnitude - saturated_magnitude(widen_f16(visible));
     f32v count = remainder * inverse_power_of_two(f16_unit((i32v)magnitude)) * 0x1p15f;
-    *low = narrow_u16((u32v) __builtin_convertvector(count, i32v) & 0xFFFF);
+    *low = low_halves((u32v) __builtin_convertvector(count, i32v));
     return visible;
 }
 
 INLINE f32v join_f16(u16v visible, u16v low) {
     f32v x = widen_f16(visible), magnitude = saturated_magnitude(x);
-    i32v count = (i32v)widen_bf16(low) >> 16;
+    i32v count = widen_i16(low);
     /* Just below a power of two, the unit is half as large. */
     f32v unit = f16_unit((i32v)magnitude + (count >> 31));
     f32v sum = magnitude + __builtin_convertvector(count, f32v) * 0x1p-15f * unit;

@@ -29,7 +29,7 @@ INLINE f32v decode_int8(u8v codes, float scale, bool is_signed) {
 /* The smallest scale under which the block's largest value, rounded up, still has a code. */
 INLINE float block_scale(const float *values, int n, bool is_signed) {
     i32v peak = {0};
-    for (int i = 0; i < n; i += FLOAT_LANES) {
+    EACH_VECTOR (i, n, FLOAT_LANES) {
         u32v bits = (u32v)load_f32(values + i, n - i);
         peak = maximum_i32(peak, (i32v)(is_signed ? bits & ~F32_SIGN : bits));
     }
@@ -42,10 +42,18 @@ INLINE float block_scale(const float *values, int n, bool is_signed) {
     return scale;
 }
 
-INLINE u8v encode_int8(f32v x, float scale, bool is_signed, u32v noise) {
-    u32v base = (u32v){0} + bits_of(scale);
-    u32v lifted = is_signed ? (u32v)((f32v)((u32v)x & ~F32_SIGN) + scale)
-                            : (u32v)maximum_i32((i32v)x, (i32v)base);
-    u32v code = (lifted - base + (noise >> (32 - CODE_SHIFT))) >> CODE_SHIFT;
-    return narrow_u8(is_signed ? code | ((u32v)x >> 24 & 0x80) : code);
+/* Encodes the block that starts at element `at`. Elements 16 apart share
+ * their noise, which leaves each one's rounding unbiased and keeps it out of the loop. */
+INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale, bool is_signed,
+                         uint32_t phase, int64_t at) {
+    u32v base = (u32v){0} + bits_of(scale), nudge[16 / FLOAT_LANES];
+    for (int part = 0; part < 16 / FLOAT_LANES; part++)
+        nudge[part] = (even_noise(phase, at + part * FLOAT_LANES) >> (32 - CODE_SHIFT)) - base;
+    EACH_VECTOR (i, n, FLOAT_LANES) {
+        u32v bits = (u32v)load_f32(values + i, n - i);
+        u32v lifted = is_signed ? (u32v)((f32v)(bits & ~F32_SIGN) + scale)
+                                : (u32v)maximum_i32((i32v)bits, (i32v)base);
+        u32v code = (lifted + nudge[i % 16 / FLOAT_LANES]) >> CODE_SHIFT;
+        store_u8(codes + i, narrow_u8(is_signed ? code | (bits >> 24 & 0x80) : code), n - i);
+    }
 }

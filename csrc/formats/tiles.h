@@ -15,8 +15,6 @@ typedef struct {
 #endif
 } tile;
 
-#define EACH_FLOAT_VECTOR(i, n) for (int i = 0; i < (n); i += FLOAT_LANES)
-
 #if REAL_BITS == 32
 INLINE float *floats_of(tile *t) { return t->values; }
 INLINE real *from_floats(tile *t, int n) { return (void)n, t->values; }
@@ -45,7 +43,7 @@ INLINE real *read_floats(tile *t, const void *array, int dtype, int64_t at, int 
         for (int i = 0; i < n; i++) t->values[i] = (real)((const BY_REAL(double, float) *)from)[i];
         return t->values;
     }
-    EACH_FLOAT_VECTOR (i, n) {
+    EACH_VECTOR (i, n, FLOAT_LANES) {
         u16v x = load_u16((const uint16_t *)from + i, n - i);
         store_f32(floats_of(t) + i, dtype == FASTOPT_FLOAT16 ? widen_f16(x) : widen_bf16(x), TILE);
     }
@@ -56,15 +54,14 @@ INLINE real *read_floats(tile *t, const void *array, int dtype, int64_t at, int 
 INLINE void write_floats(const real *values, void *array, int dtype, int64_t at, int n) {
     void *to = element_at(array, dtype, at);
     if (dtype == WIDE) {
-        for (int i = 0; i < n; i += LANES)
-            store_real((real *)to + i, load_real(values + i, n - i), n - i);
+        EACH_VECTOR (i, n, LANES) store_real((real *)to + i, load_real(values + i, n - i), n - i);
     } else if (dtype_size(dtype) > 2) {
         typedef BY_REAL(double, float) other;
         for (int i = 0; i < n; i++) ((other *)to)[i] = (other)values[i];
     } else {
         tile t;
         const float *floats = to_floats(&t, values, n);
-        EACH_FLOAT_VECTOR (i, n) {
+        EACH_VECTOR (i, n, FLOAT_LANES) {
             f32v x = load_f32(floats + i, n - i);
             u16v rounded = dtype == FASTOPT_FLOAT16 ? narrow_f16(x) : narrow_bf16(x);
             store_u16((uint16_t *)to + i, rounded, n - i);
@@ -77,7 +74,7 @@ INLINE real *read_weights(tile *t, const fastopt_param *p, int dtype, bool has_l
     if (WIDE == (int)FASTOPT_FLOAT64) return (real *)p->weights + at;
     if (!has_low_bits) return read_floats(t, p->weights, dtype, at, n);
     const uint16_t *visible = (uint16_t *)p->weights + at, *low = (uint16_t *)p->low_bits + at;
-    EACH_FLOAT_VECTOR (i, n) {
+    EACH_VECTOR (i, n, FLOAT_LANES) {
         u16v a = load_u16(visible + i, n - i), b = load_u16(low + i, n - i);
         store_f32(floats_of(t) + i, dtype == FASTOPT_FLOAT16 ? join_f16(a, b) : join_bf16(a, b),
                   TILE);
@@ -92,7 +89,7 @@ INLINE void write_weights(tile *t, const fastopt_param *p, int dtype, bool has_l
     uint16_t *low_bits = has_low_bits ? (uint16_t *)p->low_bits + at : NULL;
     bool half = dtype == FASTOPT_FLOAT16;
     u32v noise = even_noise(phase, at);
-    EACH_FLOAT_VECTOR (i, n) {
+    EACH_VECTOR (i, n, FLOAT_LANES) {
         f32v x = load_f32(floats_of(t) + i, TILE);
         u16v rounded, low;
         if (has_low_bits) {
@@ -114,26 +111,31 @@ INLINE real *read_state(tile *t, const fastopt_param *p, int slot, int dtype, bo
     if (dtype != FASTOPT_INT8) return read_floats(t, p->state[slot], FASTOPT_BFLOAT16, at, n);
     const uint8_t *codes = (uint8_t *)p->state[slot] + at;
     float scale = p->scales[slot][(uint64_t)at / TILE];
-    EACH_FLOAT_VECTOR (i, n)
+    EACH_VECTOR (i, n, FLOAT_LANES)
         store_f32(floats_of(t) + i, decode_int8(load_u8(codes + i, n - i), scale, is_signed), TILE);
     return from_floats(t, n);
 }
 
-INLINE void write_state(tile *t, const fastopt_param *p, int slot, int dtype, bool is_signed,
-                        uint32_t phase, int64_t at, int n) {
-    if (dtype == WIDE) return;
+/* The first half of storing state. It is apart so that other work can fill its latency. */
+INLINE float settle_state(tile *t, int dtype, bool is_signed, int n) {
+    if (dtype == WIDE) return 0;
     const float *values = to_floats(t, t->values, n);
-    void *to = element_at(p->state[slot], dtype, at);
-    float scale = 0;
-    if (dtype == FASTOPT_INT8)
-        p->scales[slot][(uint64_t)at / TILE] = scale = block_scale(values, n, is_signed);
+    return dtype == FASTOPT_INT8 ? block_scale(values, n, is_signed) : 0;
+}
+
+INLINE void write_state(tile *t, const fastopt_param *p, int slot, int dtype, bool is_signed,
+                        float scale, uint32_t phase, int64_t at, int n) {
+    if (dtype == WIDE) return;
+    const float *values = floats_of(t);
+    if (dtype == FASTOPT_INT8) {
+        p->scales[slot][(uint64_t)at / TILE] = scale;
+        encode_block((uint8_t *)p->state[slot] + at, values, n, scale, is_signed, phase, at);
+        return;
+    }
+    uint16_t *to = (uint16_t *)p->state[slot] + at;
     u32v noise = even_noise(phase, at);
-    EACH_FLOAT_VECTOR (i, n) {
-        f32v x = load_f32(values + i, n - i);
-        if (dtype == FASTOPT_INT8)
-            store_u8((uint8_t *)to + i, encode_int8(x, scale, is_signed, noise), n - i);
-        else
-            store_u16((uint16_t *)to + i, round_bf16_stochastically(x, noise), n - i);
+    EACH_VECTOR (i, n, FLOAT_LANES) {
+        store_u16(to + i, round_bf16_stochastically(load_f32(values + i, n - i), noise), n - i);
         noise = next_noise(noise);
     }
 }

@@ -5,7 +5,7 @@
 
 #include "../simd/target.h"
 
-BEGIN_TARGET("avx2,f16c")
+BEGIN_TARGET("avx2,f16c,fma")
 #include "../simd/avx2.h"
 
 #include "../loop/kernel_set.h"

@@ -5,10 +5,10 @@
 
 /* What turns a stored gradient into the one that the rule sees. */
 typedef struct {
-    bool needed;
+    bool needed, clips, decays;
     /* Two factors, because a huge norm's inverse is below the normal range. They carry maximize. */
     real first_factor, second_factor;
-    real max_value, l2; /* 0 for none */
+    real max_value, l2;
 } conditioning;
 
 typedef struct {
@@ -36,12 +36,12 @@ typedef struct {
 typedef vec (*element_rule)(const void *constants, element *e);
 
 INLINE vec condition(conditioning k, vec g, vec weight) {
-    if (!k.needed) return g;
+    if (!UNLIKELY(k.needed)) return g;
     g = g * k.first_factor * k.second_factor;
     /* Adding g - g keeps clipping from hiding an infinity. */
-    if (k.max_value != 0)
+    if (UNLIKELY(k.clips))
         g = minimum(maximum(g, splat(-k.max_value)), splat(k.max_value)) + (g - g);
-    return k.l2 != 0 ? g + k.l2 * weight : g;
+    return UNLIKELY(k.decays) ? g + k.l2 * weight : g;
 }
 
 /* Stored values stay below half of the largest float, so that no rounding reaches infinity.
@@ -78,10 +78,15 @@ INLINE bool update_vector(element_rule rule, loop_shape shape, const step_consta
 
     vec moved = weight * k->decay - rule(k->rule, &e);
 
-    bitvec bad_state = {0}, held = {0};
-    for (int s = 0; s < shape.state_count; s++) bad_state |= out_of_range(e.state[s], k->margin);
+    /* A cheap sign that something may be out of range, before the exact test. */
+    vec squares = moved * moved;
+    for (int s = 0; s < shape.state_count; s++) squares = add_square(squares, e.state[s]);
+    bitvec held = {0};
     bool any_held = false;
-    if (UNLIKELY(any_top_bit(bad_state | out_of_range(moved, k->margin)))) {
+    if (UNLIKELY(!all_below(squares, 0x1p127f))) {
+        bitvec bad_state = {0};
+        for (int s = 0; s < shape.state_count; s++)
+            bad_state |= out_of_range(e.state[s], k->margin);
         /* A weight that was out of range already, such as a mask of -inf, is not the step's fault.
          */
         bitvec bad_weight = out_of_range(moved, k->margin) & ~out_of_range(weight, k->margin);
@@ -103,18 +108,22 @@ INLINE bool update_vector(element_rule rule, loop_shape shape, const step_consta
 }
 
 INLINE bool update_elements(element_rule rule, loop_shape shape, const step_constants *k,
-                            const operands *x, int64_t n) {
+                            const operands *x, int n) {
     bool held = false;
-    int64_t i = 0;
-    for (; i + LANES <= n; i += LANES) held |= update_vector(rule, shape, k, x, i, LANES);
-    if (i < n) held |= update_vector(rule, shape, k, x, i, (n - i) % LANES);
+    int whole = n & -LANES;
+    if (__builtin_constant_p(n)) {
+        EACH_VECTOR (i, whole, LANES) held |= update_vector(rule, shape, k, x, i, LANES);
+    } else {
+        for (int i = 0; i < whole; i += LANES) held |= update_vector(rule, shape, k, x, i, LANES);
+    }
+    if (whole < n) held |= update_vector(rule, shape, k, x, whole, n & (LANES - 1));
     return held;
 }
 
 /* Picks a loop whose shape is a compile-time constant. The traits rule out those a rule never
  * needs. */
 INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
-                            const step_constants *k, const operands *x, int64_t n) {
+                            const step_constants *k, const operands *x, int n) {
     if (traits->optional_statistic != OWN_SQUARE && shape.statistic != OWN_SQUARE)
         return update_elements(rule, (loop_shape){1, traits->optional_statistic}, k, x, n);
 #define WITH_STATES(count)                                               \

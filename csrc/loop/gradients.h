@@ -50,7 +50,7 @@ INLINE void add_squares(lane_sums *sums, conditioning k, const real *g, const re
         for (int part = 0; part < SUM_VECTORS; part++) {
             int i = start + part * LANES;
             if (i >= n) break;
-            vec weight = k.l2 != 0 ? load_real(weights + i, n - i) : splat(0);
+            vec weight = k.decays ? load_real(weights + i, n - i) : splat(0);
             vec x = condition(k, load_real(g + i, n - i), weight);
             sums->part[part] += x * x;
         }

@@ -8,27 +8,26 @@
 
 /* Each rule's loop, to inline and to call. It copies its inputs so that stores cannot alias them.
  */
-#define DEFINE_LOOP(KIND, name)                                                                   \
-    INLINE vec name##_element(const void *k, element *e) {                                        \
-        return name##_step(*(const name##_constants *)k, e);                                      \
-    }                                                                                             \
-    INLINE bool name##_inlined(loop_shape shape, const step_constants *shared, const operands *x, \
-                               int64_t n) {                                                       \
-        name##_constants own;                                                                     \
-        memcpy(&own, shared->rule, sizeof own);                                                   \
-        step_constants k = *shared;                                                               \
-        k.rule = &own;                                                                            \
-        operands arrays = *x;                                                                     \
-        return update_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n);            \
-    }                                                                                             \
-    static bool name##_loop(loop_shape shape, const step_constants *k, const operands *x,         \
-                            int64_t n) {                                                          \
-        return name##_inlined(shape, k, x, n);                                                    \
-    }                                                                                             \
-    static void name##_prepare_into(preparation_cache *cache) {                                   \
-        name##_constants own = name##_prepare(cache->rule, cache->clock);                         \
-        _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");          \
-        memcpy(cache->constants, &own, sizeof own);                                               \
+#define DEFINE_LOOP(KIND, name)                                                                    \
+    INLINE vec name##_element(const void *k, element *e) {                                         \
+        return name##_step(*(const name##_constants *)k, e);                                       \
+    }                                                                                              \
+    INLINE bool name##_inlined(loop_shape shape, const step_constants *shared, const operands *x,  \
+                               int n) {                                                            \
+        name##_constants own;                                                                      \
+        memcpy(&own, shared->rule, sizeof own);                                                    \
+        step_constants k = *shared;                                                                \
+        k.rule = &own;                                                                             \
+        operands arrays = *x;                                                                      \
+        return update_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n);             \
+    }                                                                                              \
+    static bool name##_loop(loop_shape shape, const step_constants *k, const operands *x, int n) { \
+        return name##_inlined(shape, k, x, n);                                                     \
+    }                                                                                              \
+    static void name##_prepare_into(preparation_cache *cache) {                                    \
+        name##_constants own = name##_prepare(cache->rule, cache->clock);                          \
+        _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");           \
+        memcpy(cache->constants, &own, sizeof own);                                                \
     }
 EACH_RULE(DEFINE_LOOP)
 
@@ -70,7 +69,9 @@ static conditioning conditioning_of(const fastopt_rule *rule, const step_extras 
         .max_value = (real)extras->max_value,
         .l2 = rule->decoupled_weight_decay ? 0 : (real)rule->weight_decay,
     };
-    k.needed = factor != 1 || k.max_value != 0 || k.l2 != 0;
+    k.clips = extras->max_value != 0;
+    k.decays = k.l2 != 0;
+    k.needed = factor != 1 || k.clips || k.decays;
     return k;
 }
 

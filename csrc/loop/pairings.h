@@ -26,8 +26,9 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const span
                {2, OWN_SQUARE}})
 #define ROW_SUMS ((storage){F32, F32, {F32}, false, {false}, {1, ROW_MEAN}})
 
-#if REAL_BITS == 32
+#if REAL_BITS == 32 && !defined(PORTABLE_VECTORS)
 #define EACH_HOT_TILE_LOOP(X)                                 \
+    X(adam_with_extras, adam, MOMENTS(F32, false, F32))       \
     X(adam_mixed, adam, MOMENTS(BF16, true, F32))             \
     X(adam_mixed_bf16_state, adam, MOMENTS(BF16, true, BF16)) \
     X(adam_mixed_int8_state, adam, MOMENTS(BF16, true, INT8)) \

@@ -11,7 +11,7 @@ typedef struct {
     loop_shape shape;
 } storage;
 
-typedef bool (*rule_loop)(loop_shape shape, const step_constants *k, const operands *x, int64_t n);
+typedef bool (*rule_loop)(loop_shape shape, const step_constants *k, const operands *x, int n);
 
 /* One parameter, ready for one step. */
 typedef struct {
@@ -35,7 +35,7 @@ INLINE bool is_wide(storage f) {
 }
 
 INLINE void update_average(real *average, const real *weights, real rate, int n) {
-    for (int i = 0; i < n; i += LANES) {
+    EACH_VECTOR (i, n, LANES) {
         vec old = load_real(average + i, n - i), weight = load_real(weights + i, n - i);
         vec gap = weight - old;
         /* An infinite weight is its own average. */
@@ -58,8 +58,8 @@ INLINE real mean_square_of_row(const prepared *step, storage f, run r) {
         int n = (int)smaller(TILE, r.length - column);
         tile g, w;
         const real *weights =
-            k.l2 != 0 ? read_weights(&w, step->param, f.weights, f.has_low_bits, r.at + column, n)
-                      : NULL;
+            k.decays ? read_weights(&w, step->param, f.weights, f.has_low_bits, r.at + column, n)
+                     : NULL;
         add_squares(&sums, k, read_gradient(&g, step->param, f.grad, r.gradient, column, n),
                     weights, n);
     }
@@ -87,10 +87,15 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operand
 
     bool held = loop(f.shape, &step->k, &x, n);
 
+    float scale[FASTOPT_MAX_STATES] = {0};
+#pragma GCC unroll 4
+    for (int s = 0; s < tiled_states; s++)
+        scale[s] = settle_state(&state[s], f.state[s], f.is_signed[s], n);
     write_weights(&weights, p, f.weights, f.has_low_bits, step->noise.weights, at, n);
 #pragma GCC unroll 4
     for (int s = 0; s < tiled_states; s++)
-        write_state(&state[s], p, s, f.state[s], f.is_signed[s], step->noise.state[s], at, n);
+        write_state(&state[s], p, s, f.state[s], f.is_signed[s], scale[s], step->noise.state[s], at,
+                    n);
     if (step->has_extras) apply_extras(step, x.weights, r, column, n);
     return held;
 }
@@ -111,13 +116,23 @@ INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, i
     return held;
 }
 
-/* A dense run of whole tiles, whose constant size lets every stage unroll. */
-INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin,
-                               int64_t end) {
-    bool held = false;
-    for (int64_t at = begin; at < end; at += TILE)
-        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE);
-    return held;
+INLINE void prefetch_bytes(const char *start, int64_t bytes) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
+}
+
+INLINE void prefetch_tile_of(const void *array, int dtype, int64_t at) {
+    prefetch_bytes(element_at(array, dtype, at), TILE * (int64_t)dtype_size(dtype));
+}
+
+/* Each stage touches one array in a burst, which the processor's own prefetcher follows poorly. */
+INLINE void prefetch_tile(const fastopt_param *p, storage f, int64_t at) {
+    prefetch_tile_of(p->weights, f.weights, at);
+    prefetch_tile_of(p->grad, f.grad, at);
+    if (f.has_low_bits) prefetch_tile_of(p->low_bits, FASTOPT_BFLOAT16, at);
+#pragma GCC unroll 4
+    for (int s = 0; s < f.shape.state_count; s++) prefetch_tile_of(p->state[s], f.state[s], at);
+    if (p->ema) prefetch_tile_of(p->ema, WIDE, at);
 }
 
 INLINE void prefetch(const void *array, int dtype, int64_t at, int64_t n) {
@@ -125,6 +140,18 @@ INLINE void prefetch(const void *array, int dtype, int64_t at, int64_t n) {
     int64_t bytes = smaller(n * (int64_t)dtype_size(dtype), 1024);
     for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 1);
     __builtin_prefetch(start + bytes - 1, 1);
+}
+
+/* A dense run of whole tiles, whose constant size lets every stage unroll. */
+INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin,
+                               int64_t end) {
+    enum { AHEAD = 8 * TILE };
+    bool held = false;
+    for (int64_t at = begin; at < end; at += TILE) {
+        if (at + AHEAD + TILE <= step->param->size) prefetch_tile(step->param, f, at + AHEAD);
+        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE);
+    }
+    return held;
 }
 
 INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {

@@ -20,17 +20,18 @@ static const rule_traits adamw_traits = {
 
 typedef struct {
     mix m, v;
-    real step_size, v_correction;
+    real step_size;
     epsilon eps;
 } adam_constants;
 
 static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock) {
+    /* v's bias correction moves out of the root, into the step size and epsilon. */
+    double v_bias = bias_correction(r->beta2, clock);
     return (adam_constants){
         .m = decay_by(r->beta1),
         .v = decay_by(r->beta2),
-        .step_size = (real)(r->lr / bias_correction(r->beta1, clock)),
-        .v_correction = (real)(1 / bias_correction(r->beta2, clock)),
-        .eps = epsilon_of(r->eps, r->eps_inside_sqrt),
+        .step_size = (real)(r->lr * sqrt(v_bias) / bias_correction(r->beta1, clock)),
+        .eps = scaled_epsilon(r->eps, r->eps_inside_sqrt, v_bias),
     };
 }
 
@@ -38,5 +39,5 @@ INLINE vec adam_step(adam_constants k, element *e) {
     vec m = e->state[0] = blend(k.m, e->state[0], e->g);
     vec v = e->state[1] = blend(k.v, e->state[1], e->g2);
     if (e->state_count == 3) v = e->state[2] = maximum(v, e->state[2]);
-    return k.step_size * (m / root(v * k.v_correction, k.eps));
+    return k.step_size * (m / root(v, k.eps));
 }

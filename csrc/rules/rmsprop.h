@@ -5,7 +5,7 @@ static state_layout rmsprop_layout(const fastopt_rule *r) {
     /* The centered variance is a small difference of large numbers, which rounding would swamp. */
     return (state_layout){.count = 1 + r->centered + (r->momentum != 0),
                           .is_signed = {false, true, true},
-                          .must_stay_wide = r->centered, .min_bytes = r->centered ? 4 : 1};
+                          .min_bytes = r->centered ? 4 : 1};
 }
 
 static const rule_traits rmsprop_traits = {

@@ -33,6 +33,12 @@ INLINE epsilon epsilon_of(double eps, bool inside_root) {
     return inside_root ? (epsilon){.inside = value} : (epsilon){.outside = value};
 }
 
+/* For a divisor whose root is taken of `factor` times the quantity that eps was meant for. */
+INLINE epsilon scaled_epsilon(double eps, bool inside_root, double factor) {
+    if (inside_root) return epsilon_of(eps * factor, true);
+    return (epsilon){.outside = (real)(epsilon_of(eps, false).outside * sqrt(factor))};
+}
+
 INLINE vec root(vec x, epsilon eps) { return square_root(x + eps.inside) + eps.outside; }
 
 /* libm's pow rounds differently from one processor to the next, so powers are taken by squaring.
@@ -58,5 +64,5 @@ static state_layout two_moments(const fastopt_rule *r) {
 }
 
 static state_layout one_accumulator(const fastopt_rule *r) {
-    return (state_layout){.count = 1, .must_stay_wide = r->rowwise, .min_bytes = r->rowwise ? 4 : 1};
+    return (state_layout){.count = 1, .min_bytes = r->rowwise ? 4 : 1};
 }

@@ -10,15 +10,36 @@ INLINE vec minimum(vec a, vec b) { return BY_REAL(_mm512_min_ps, _mm512_min_pd)(
 INLINE i32v maximum_i32(i32v a, i32v b) { return (i32v)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE int32_t largest_lane(i32v x) { return _mm512_reduce_max_epi32((__m512i)x); }
 
+INLINE vec add_square(vec sum, vec x) {
+    return BY_REAL(_mm512_fmadd_ps, _mm512_fmadd_pd)(x, x, sum);
+}
+
+INLINE bool all_below(vec x, real limit) {
+    return !BY_REAL(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(x, limit - (vec){0}, _CMP_NLT_UQ);
+}
+
 INLINE bool any_top_bit(bitvec x) {
     return BY_REAL(_mm512_movepi32_mask, _mm512_movepi64_mask)((__m512i)x) != 0;
 }
 
-INLINE u32v widen_u16(u16v x) { return (u32v)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE i32v widen_i16(u16v x) { return (i32v)_mm512_cvtepi16_epi32((__m256i)x); }
 INLINE u32v widen_i8(u8v x) { return (u32v)_mm512_cvtepi8_epi32((__m128i)x); }
 INLINE u32v widen_u8(u8v x) { return (u32v)_mm512_cvtepu8_epi32((__m128i)x); }
-INLINE u16v narrow_u16(u32v x) { return (u16v)_mm512_cvtepi32_epi16((__m512i)x); }
 INLINE u8v narrow_u8(u32v x) { return (u8v)_mm512_cvtepi32_epi8((__m512i)x); }
+
+INLINE u32v to_high_halves(u16v x) {
+    u32v order = (u32v){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return (u32v)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)order,
+                                                _mm512_castsi256_si512((__m256i)x));
+}
+
+INLINE u16v high_halves(u32v x) {
+    u16v odd = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return (u16v)_mm512_castsi512_si256(
+        _mm512_permutexvar_epi16(_mm512_castsi256_si512((__m256i)odd), (__m512i)x));
+}
+
+INLINE u16v low_halves(u32v x) { return (u16v)_mm512_cvtepi32_epi16((__m512i)x); }
 
 INLINE f32v widen_f16(u16v x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE u16v narrow_f16(f32v x) { return (u16v)_mm512_maskz_cvtps_ph(0xFFFF, x, 0); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #define VECTOR_BYTES 16
+#define PORTABLE_VECTORS /* a last resort, not worth the build time of specialised loops */
 #include "types.h"
 
 #include "partial_copy.h"
@@ -27,16 +28,25 @@ INLINE bool any_top_bit(bitvec x) {
     return all >> (REAL_BITS - 1);
 }
 
-INLINE u32v widen_u16(u16v x) { return __builtin_convertvector(x, u32v); }
+/* False if any lane is NaN. */
+INLINE bool all_below(vec x, real limit) { return !any_top_bit(~(bitvec)(x < limit)); }
+
+/* May be fused, so nothing that is stored may come from it. */
+INLINE vec add_square(vec sum, vec x) { return sum + x * x; }
+
+INLINE u32v to_high_halves(u16v x) { return __builtin_convertvector(x, u32v) << 16; }
+INLINE i32v widen_i16(u16v x) { return (i32v)to_high_halves(x) >> 16; }
 INLINE u32v widen_u8(u8v x) { return __builtin_convertvector(x, u32v); }
 INLINE u32v widen_i8(u8v x) { return (u32v)((i32v)(widen_u8(x) << 24) >> 24); }
 
-/* Each lane must fit the narrower type. */
-INLINE u16v narrow_u16(u32v x) { return __builtin_convertvector(x, u16v); }
+INLINE u16v low_halves(u32v x) { return __builtin_convertvector(x, u16v); }
+INLINE u16v high_halves(u32v x) { return low_halves(x >> 16); }
+
+/* Each lane must fit a byte. */
 INLINE u8v narrow_u8(u32v x) { return __builtin_convertvector(x, u8v); }
 
 INLINE f32v widen_f16(u16v x) {
-    u32v half = widen_u16(x), magnitude = half & 0x7FFF;
+    u32v half = to_high_halves(x) >> 16, magnitude = half & 0x7FFF;
     u32v subnormal = (u32v)(__builtin_convertvector((i32v)magnitude, f32v) * 0x1p-24f);
     u32v is_subnormal = (u32v)(magnitude < 0x400);
     u32v normal = (magnitude << 13) + (112u << 23);
@@ -55,5 +65,5 @@ INLINE u16v narrow_f16(f32v x) {
          is_special = (u32v)(magnitude >= 143u << 23);
     u32v half = (is_subnormal & subnormal) | (is_special & special) |
                 (~(is_subnormal | is_special) & normal);
-    return narrow_u16(half | ((u32v)x >> 16 & 0x8000));
+    return low_halves(half | ((u32v)x >> 16 & 0x8000));
 }

@@ -3,6 +3,9 @@
 
 #define SIGN_BIT ((real_bits)1 << (REAL_BITS - 1))
 
+/* Visits the start of each vector in a tile. Unrolling lets whole tiles stay in registers. */
+#define EACH_VECTOR(i, n, lanes) _Pragma("GCC unroll 8") for (int i = 0; i < (n); i += (lanes))
+
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec absolute(vec x) { return (vec)((bitvec)x & ~SIGN_BIT); }
 INLINE u32v choose_u32(i32v mask, u32v a, u32v b) { return ((u32v)mask & a) | (~(u32v)mask & b); }

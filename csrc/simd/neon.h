@@ -16,8 +16,13 @@ INLINE int32_t largest_lane(i32v x) { return vmaxvq_s32((int32x4_t)x); }
 
 INLINE bool any_top_bit(bitvec x) { return vmaxvq_u32((uint32x4_t)(x >> (REAL_BITS - 1))) != 0; }
 
-INLINE u32v widen_u16(u16v x) { return (u32v)vmovl_u16((uint16x4_t)x); }
-INLINE u16v narrow_u16(u32v x) { return (u16v)vmovn_u32((uint32x4_t)x); }
+INLINE bool all_below(vec x, real limit) { return vminvq_u32((uint32x4_t)(x < limit)) != 0; }
+INLINE vec add_square(vec sum, vec x) { return sum + x * x; }
+
+INLINE u32v to_high_halves(u16v x) { return (u32v)vshll_n_u16((uint16x4_t)x, 16); }
+INLINE i32v widen_i16(u16v x) { return (i32v)vmovl_s16((int16x4_t)x); }
+INLINE u16v high_halves(u32v x) { return (u16v)vshrn_n_u32((uint32x4_t)x, 16); }
+INLINE u16v low_halves(u32v x) { return (u16v)vmovn_u32((uint32x4_t)x); }
 
 INLINE u32v widen_i8(u8v x) {
     return (u32v)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8((uint32_t)x))));
