@@ -1,4 +1,4 @@
-/* Refreshes a span table's pointers from this step's NumPy arrays, in nanoseconds per array.
+/* Refreshes a span table's pointers from this step's arrays or tensors, in nanoseconds each.
  *
  * It holds no policy. Python validates a call once and shows the arrays to `remember`. After that,
  * `rebind` accepts only arrays of the same dtype and geometry that overlap nothing written. For
@@ -8,6 +8,8 @@
 #include <numpy/arrayobject.h>
 #include <stdbool.h>
 #include <stdlib.h>
+
+#include "tensors.h"
 
 enum { WRITTEN = 1, OPTIONAL = 2, ANY_LENGTH = 4 }; /* mirrored in backends/table.py */
 
@@ -49,6 +51,7 @@ static extent extent_of(PyArrayObject *array) {
  * An array that is not present only shows what a later one must look like. */
 static PyObject *remember(PyObject *module, PyObject *operands) {
     (void)module;
+    meet_torch();
     Py_ssize_t count = PyList_Size(operands);
     if (count < 0) return NULL;
     binding *b = calloc(1, sizeof *b);
@@ -116,6 +119,40 @@ static bool matches(const entry *e, PyObject *object) {
     return true;
 }
 
+static int dlpack_code(const PyArray_Descr *dtype) {
+    switch (dtype->kind) {
+    case 'i': return DLPACK_INT;
+    case 'u': return DLPACK_UINT;
+    case 'f': return DLPACK_FLOAT;
+    default: return DLPACK_BFLOAT; /* the one other type that Python lets through */
+    }
+}
+
+static bool locate_tensor(const entry *e, PyObject *object, extent *bytes) {
+    dlpack_tensor t;
+    int64_t size;
+    if (e->flags & ANY_LENGTH || !describe_tensor(object, &t, &size)) return false;
+    PyArray_Descr *dtype = (PyArray_Descr *)e->dtype;
+    npy_intp itemsize = PyDataType_ELSIZE(dtype);
+    if (t.ndim != e->ndim || t.code != dlpack_code(dtype) || t.bits != 8 * itemsize) return false;
+    for (int axis = 0; axis < e->ndim; axis++) {
+        if (t.shape[axis] != e->shape[axis]) return false;
+        if (size && t.shape[axis] > 1 && t.strides[axis] * itemsize != e->strides[axis])
+            return false;
+    }
+    /* An empty tensor has no address, but a null gradient would not advance its clock. */
+    uintptr_t start = size ? (uintptr_t)t.data + t.byte_offset : (uintptr_t)e;
+    *bytes = (extent){start, start + (uintptr_t)(size * itemsize)};
+    return (start & (uintptr_t)(itemsize - 1)) == 0;
+}
+
+/* Whether `object` is like the array that `e` remembers. If so, `bytes` says where it lies. */
+static bool locate(const entry *e, PyObject *object, extent *bytes) {
+    if (!matches(e, object)) return locate_tensor(e, object, bytes);
+    *bytes = extent_of((PyArrayObject *)object);
+    return true;
+}
+
 static int by_start(const void *a, const void *b) {
     uintptr_t x = ((const extent *)a)->start, y = ((const extent *)b)->start;
     return (x > y) - (x < y);
@@ -156,8 +193,8 @@ static bool take_arrays(binding *b, PyObject *const *lists, Py_ssize_t list_coun
         for (Py_ssize_t i = 0; i < length; i++, e++) {
             PyObject *object = PyList_GetItem(lists[list], i);
             bool absent = object == Py_None && e->flags & OPTIONAL;
-            if (!absent && !matches(e, object)) return false;
-            extent bytes = absent ? (extent){0, 0} : extent_of((PyArrayObject *)object);
+            extent bytes = {0, 0};
+            if (!absent && !locate(e, object, &bytes)) return false;
             if (bytes.start == e->bytes.start && bytes.end == e->bytes.end) continue;
             e->bytes = bytes;
             if (e->slot) *e->slot = bytes.start;

@@ -1,0 +1,67 @@
+/* Reads where a torch tensor lies through DLPack's C exchange table, which needs no torch header
+ * and is far cheaper than making a NumPy view. The structs restate DLPack 1.x's ABI. */
+#pragma once
+
+#include <Python.h>
+#include <stdbool.h>
+
+enum { DLPACK_CPU = 1 };
+enum { DLPACK_INT = 0, DLPACK_UINT = 1, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+
+typedef struct {
+    char *data;
+    int32_t device_type, device_id, ndim;
+    uint8_t code, bits;
+    uint16_t lanes;
+    const int64_t *shape, *strides; /* in elements */
+    uint64_t byte_offset;
+} dlpack_tensor;
+
+typedef struct {
+    uint32_t major, minor;
+    const void *unused[4];
+    int (*describe)(void *object, dlpack_tensor *out);
+} dlpack_exchange;
+
+/* Exact types only: the table says nothing of subclasses that wrap other tensors. */
+static PyObject *tensor_type, *parameter_type;
+static const dlpack_exchange *exchange;
+
+static PyObject *loaded_attribute(const char *module_name, const char *name) {
+    PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), module_name);
+    PyObject *found = module ? PyObject_GetAttrString(module, name) : NULL;
+    PyErr_Clear();
+    return found;
+}
+
+/* Finds the table once torch is loaded. A torch too old to have one leaves tensors to Python. */
+static void meet_torch(void) {
+    if (parameter_type || !(parameter_type = loaded_attribute("torch.nn", "Parameter"))) return;
+    tensor_type = loaded_attribute("torch", "Tensor");
+    PyObject *capsule = PyObject_GetAttrString(parameter_type, "__dlpack_c_exchange_api__");
+    const dlpack_exchange *table =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    PyErr_Clear();
+    if (table && table->major == 1 && table->describe) exchange = table;
+}
+
+/* A lazily negated view skips every other float, so only one of a single element can look dense. */
+static bool is_negated(PyObject *object) {
+    PyObject *answer = PyObject_CallMethod(object, "is_neg", NULL);
+    bool negated = answer != Py_False;
+    Py_XDECREF(answer);
+    return negated;
+}
+
+/* Whether `object` is a plain tensor in host memory. If so, `out` and `size` describe it. */
+static bool describe_tensor(PyObject *object, dlpack_tensor *out, int64_t *size) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (!exchange || (type != tensor_type && type != parameter_type)) return false;
+    bool plain = exchange->describe(object, out) == 0 && out->device_type == DLPACK_CPU;
+    *size = 1;
+    for (int axis = 0; plain && axis < out->ndim; axis++) *size *= out->shape[axis];
+    if (plain && (out->data || *size == 0) && !(*size == 1 && is_negated(object))) return true;
+    PyErr_Clear();
+    return false;
+}
