@@ -1,0 +1,150 @@
+"""A folder with one ordinary checkpoint per rank, and an index that says what each one holds.
+
+A save writes shards under new names and then replaces the index, so the folder always holds one
+whole checkpoint. docs/sharding.md gives the format.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from .. import checkpoint, snapshot, tensorfile, validation
+from ..atomic import FilePath
+from ..formats import BLOCK
+from ..optimizer import Optimizer
+from ..state import scale_name
+from .agreement import on_all_ranks, require_equal
+from .partition import Partition
+
+KIND, VERSION, INDEX = "sharded", 1, "index.safetensors"
+_SHARD = re.compile(r"shard-[0-9a-f]{16}-\d+\.safetensors")
+
+
+def _forms(local: Optimizer, partition: Partition) -> dict[str, Any]:
+    named = zip(local._structure.names, partition.forms, strict=True)
+    return {name: [dtype.name, list(shape)] for name, (shape, dtype) in named}
+
+
+def _held(local: Optimizer, partition: Partition) -> dict[str, range]:
+    return dict(zip(local._structure.names, partition.own, strict=True))
+
+
+def save(comm: MPI.Intracomm, local: Optimizer, partition: Partition, path: FilePath) -> None:
+    token = comm.bcast(os.urandom(8).hex())
+    name = f"shard-{token}-{comm.rank}.safetensors"
+    held = {key: [x.start, x.stop] for key, x in _held(local, partition).items() if x}
+
+    def write_shard() -> tuple[str, dict[str, Any]]:
+        Path(path).mkdir(exist_ok=True)
+        checkpoint.save(local, Path(path, name), shard=name)
+        return name, held
+
+    def write_index() -> None:
+        if missing := [shard for shard in shards if not Path(path, shard).is_file()]:
+            raise FileNotFoundError(f"{path} lacks {missing[0]}: all ranks must share the folder")
+        index = {"version": VERSION, "parameters": _forms(local, partition), "shards": shards}
+        tensorfile.write(Path(path, INDEX), KIND, index, {})
+        for old in Path(path).iterdir():
+            if _SHARD.fullmatch(old.name) and old.name not in shards:
+                with suppress(OSError):  # the next save tries again
+                    old.unlink()
+
+    try:
+        shards = dict(on_all_ranks(comm, write_shard))
+    except Exception:
+        with suppress(OSError, TypeError):
+            Path(path, name).unlink()
+        raise
+    on_all_ranks(comm, write_index if comm.rank == 0 else lambda: None)
+
+
+def _part(key: str, array: np.ndarray, elements: range, row_shape: tuple[int, ...]) -> np.ndarray:
+    """What belongs to some elements of a piece, in one of its arrays."""
+    unit = BLOCK if key.endswith(scale_name("")) else row_shape[0] if row_shape else 1
+    cut = slice(-(-elements.start // unit), -(-elements.stop // unit))
+    return array[:, cut] if key == "history" else array[cut]
+
+
+class _Reader:
+    """Puts this rank's share together from the shards that overlap it."""
+
+    def __init__(self, path: FilePath, forms: Mapping[str, Any], own: Mapping[str, range]) -> None:
+        index = tensorfile.TensorFile(Path(path, INDEX), KIND).values
+        if index.get("version") != VERSION:
+            raise ValueError(f"it has version {index.get('version')}, and needs a newer fastopt")
+        validation.same_names("the saved set of weights", index["parameters"], forms)
+        for name, form in forms.items():
+            if index["parameters"][name] != form:
+                saved = index["parameters"][name]
+                raise ValueError(f"the saved parameter {name!r} is {saved}, but needs {form}")
+        self._own, self._held = own, index["shards"]
+        self.names = list(self._held)
+        needed = [x for x in self._held if any(self._overlap(x, name) for name in self._held[x])]
+        # Every shard has the counters and the options, which a rank with no share needs too.
+        self._shards = {shard: self._open(path, shard) for shard in needed or self.names[:1]}
+
+    @staticmethod
+    def _open(path: FilePath, shard: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not _SHARD.fullmatch(shard):
+            raise ValueError(f"its index names {shard!r}, which is no shard")
+        file = tensorfile.TensorFile(Path(path, shard), checkpoint.KIND)
+        if file.values.get("shard") != shard:
+            raise ValueError(f"{shard} was written under another name")
+        return checkpoint._contents(file)
+
+    def _overlap(self, shard: str, name: str) -> range:
+        """Counted from the start of the shard's piece."""
+        (start, stop), own = self._held[shard].get(name, (0, 0)), self._own[name]
+        return range(max(own.start, start) - start, min(own.stop, stop) - start) or range(0)
+
+    def _joined(self, name: str, key: str, row_shape: tuple[int, ...]) -> np.ndarray:
+        parts = [
+            _part(
+                key,
+                weights[name] if key == "weights" else saved["state"][name][key],
+                self._overlap(shard, name),
+                row_shape,
+            )
+            for shard, (saved, weights) in self._shards.items()
+        ]
+        parts = [part for part in parts if part.size] or parts[:1]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=int(key == "history"))
+
+    def read(self, row_shapes: list[tuple[int, ...]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A state dict and the weights, as if this rank had saved them."""
+        (saved, _), state, weights = next(iter(self._shards.values())), {}, {}
+        for name, row_shape in zip(self._own, row_shapes, strict=True):
+            weights[name] = self._joined(name, "weights", row_shape)
+            state[name] = {
+                key: self._joined(name, key, row_shape) if isinstance(x, np.ndarray) else x
+                for key, x in saved["state"][name].items()
+            }
+        return {**saved, "state": state}, weights
+
+
+def load(comm: MPI.Intracomm, local: Optimizer, partition: Partition, path: FilePath) -> None:
+    restores: list[Callable[[], None]] = []
+    weights: dict[str, np.ndarray] = {}
+
+    def read() -> dict[str, Any]:
+        try:
+            reader = _Reader(path, _forms(local, partition), _held(local, partition))
+            saved, found = reader.read(partition.row_shapes)
+            restores.append(snapshot.validate(local, saved))
+            checkpoint._require_like(found, snapshot.weights(local))
+        except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
+            raise ValueError(f"{path} cannot be loaded here: {error}") from error
+        weights.update(found)
+        return {"the checkpoint that they found": reader.names}
+
+    require_equal(on_all_ranks(comm, read))
+    with partition.editing(partition.weights()) as pieces:
+        for piece, values in zip(pieces, weights.values(), strict=True):
+            piece[...] = values
+        restores[0]()

@@ -1,0 +1,132 @@
+"""The caller's weights, and this rank's piece of each."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from .. import arrays
+from ..formats import BLOCK, wide_dtype
+from ..memory import HOST
+from ..overlap import refuse_overlap
+from ..rows import Rows
+from ..spans import Operand
+from .lanes import Lane
+
+
+def _host_weights(source: Any, label: str) -> np.ndarray:
+    array = arrays.writable_floats(source, label)
+    arrays.require_memory(array, HOST, label)
+    return array
+
+
+class Partition:
+    """Every rank has a piece of every parameter, if only an empty one, and so counts its steps."""
+
+    def __init__(
+        self, comm: MPI.Intracomm, sources: list[Any], labels: list[str], by_row: list[bool]
+    ) -> None:
+        self.sources, self.labels = sources, labels
+        weights = list(map(_host_weights, sources, labels))
+        refuse_overlap(self._operands(weights))
+        self.forms = [(array.shape, array.dtype) for array in weights]
+        # A row-wise rule needs whole rows. For the others, whole blocks keep int8 state the same.
+        self.row_shapes: list[tuple[int, ...]] = [
+            (max(math.prod(array.shape[1:]), 1),) if rows else ()
+            for array, rows in zip(weights, by_row, strict=True)
+        ]
+        self._lanes = {}
+        for dtype in dict.fromkeys(array.dtype for array in weights):
+            members = [i for i, array in enumerate(weights) if array.dtype == dtype]
+            sizes = [weights[i].size for i in members]
+            units = [self.row_shapes[i][0] if by_row[i] else BLOCK for i in members]
+            self._lanes[dtype] = Lane(comm, members, dtype, sizes, units)
+        lanes = [self._lanes[array.dtype] for array in weights]
+        self.own = [lane.own[i] for i, lane in enumerate(lanes)]
+        self._means = [x.means[i].reshape(-1, *self.row_shapes[i]) for i, x in enumerate(lanes)]
+
+    def _operands(self, weights: list[np.ndarray]) -> list[Operand]:
+        return [Operand(i, "weights", self.labels[i], x, True) for i, x in enumerate(weights)]
+
+    def weights(self) -> list[np.ndarray]:
+        """As they are now: the caller may have resized or moved them."""
+        weights = list(map(_host_weights, self.sources, self.labels))
+        for array, (shape, dtype), label in zip(weights, self.forms, self.labels, strict=True):
+            if (array.shape, array.dtype) != (shape, dtype):
+                raise ValueError(f"{label} is no longer {dtype} of shape {shape}")
+        return weights
+
+    def gradients(self, sources: list[Any], written: bool) -> list[np.ndarray | None]:
+        read = arrays.writable_floats if written else arrays.readable_floats
+        grads, operands = [], self._operands(self.weights()) if written else []
+        for index, (grad, (shape, _)) in enumerate(zip(sources, self.forms, strict=True)):
+            label = f"the gradient of {self.labels[index]}"
+            if isinstance(grad, Rows):
+                raise TypeError(f"{label} is Rows, but a sharded step averages dense gradients")
+            if grad is not None:
+                grad = read(grad, label)
+                arrays.require_memory(grad, HOST, label)
+                arrays.require_shape(grad, shape, label)
+            if written:
+                operands.append(Operand(index, "grad", label, grad, True))
+            grads.append(grad)
+        refuse_overlap(operands)
+        return grads
+
+    def pieces(self, flat: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [
+            array[own.start : own.stop].reshape(-1, *row_shape)
+            for array, own, row_shape in zip(flat, self.own, self.row_shapes, strict=True)
+        ]
+
+    def scatter_mean(self, grads: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        """This rank's pieces of the mean gradients, which the next call overwrites."""
+        flat = [None if grad is None else grad.reshape(-1) for grad in grads]
+        for lane in self._lanes.values():
+            lane.scatter_mean(flat)
+        return self._means
+
+    @contextmanager
+    def editing(self, weights: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """This rank's pieces. Afterwards every rank has every rank's, even after an error."""
+        with _flattened(weights) as flat:
+            try:
+                yield self.pieces(flat)
+            finally:
+                for dtype, lane in self._lanes.items():
+                    lane.gather(flat, dtype)
+
+    def broadcast_weights(self) -> list[np.ndarray]:
+        """Give every rank the first one's weights. Returns this rank's pieces of them."""
+        with _flattened(self.weights()) as flat:
+            for dtype, lane in self._lanes.items():
+                lane.broadcast(flat, dtype)
+        return self.pieces(flat)
+
+    def assemble(self, pieces: Sequence[np.ndarray | None]) -> list[np.ndarray | None]:
+        """Whole arrays from every rank's wide pieces. None must be None on all."""
+        flat = [np.zeros(math.prod(shape), wide_dtype(dtype)) for shape, dtype in self.forms]
+        for target, piece in zip(self.pieces(flat), pieces, strict=True):
+            if piece is not None:
+                target[...] = piece
+        for dtype, lane in self._lanes.items():
+            lane.gather(flat, wide_dtype(dtype))
+        return [
+            None if piece is None else array.reshape(shape)
+            for array, piece, (shape, _) in zip(flat, pieces, self.forms, strict=True)
+        ]
+
+
+@contextmanager
+def _flattened(weights: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """In C order, whatever each rank's layout. Arrays in another order are copied both ways."""
+    flat = [array.ravel() for array in weights]
+    try:
+        yield flat
+    finally:
+        for array, values in zip(weights, flat, strict=True):
+            if not array.flags.c_contiguous:
+                array[...] = values.reshape(array.shape)

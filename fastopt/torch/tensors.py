@@ -1,0 +1,75 @@
+"""Torch's kinds of tensor, as the plain real ones that the core takes. Call these under no_grad."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import arrays
+from ..formats import BFLOAT16
+from ..layout import Order, order_for, zeros_in
+from ..memory import Array
+from ..rows import Rows
+from ..state import ArraySpec
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) or tensor.is_complex()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """This rank's shard, with each complex number as a pair of reals. It shares their memory."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to_local()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def weights_of(param: Tensor, label: str) -> Array:
+    if not (param.is_cpu or param.is_cuda):
+        raise ValueError(f"{label} is on {param.device}, but fastopt updates CPU and CUDA tensors")
+    if param.layout is not torch.strided:
+        raise TypeError(f"{label} is sparse, but only its gradient may be")
+    return arrays.writable_floats(plain(param), label)
+
+
+def gradient_of(param: Tensor, lazy_rows: bool) -> Tensor | Rows | None:
+    grad = param.grad
+    if grad is None:
+        return None
+    if isinstance(grad, DTensor) and isinstance(param, DTensor):
+        if grad.placements != param.placements:  # a partial sum, under tensor parallelism
+            grad = grad.redistribute(placements=param.placements)
+    elif grad.is_sparse:
+        if lazy_rows and grad.sparse_dim() == 1:
+            # Not coalesced: the kernels sum duplicates faster.
+            return Rows(grad._indices()[0], plain(grad._values().resolve_conj()))
+        grad = grad.to_dense()
+    return plain(grad.resolve_conj() if grad.is_conj() else grad).resolve_neg()
+
+
+def gradients_of(params: list[Tensor], lazy_rows: bool) -> list[Any]:
+    """`gradient_of` each of some parameters that are not wrapped, at less cost."""
+    return [
+        grad
+        if (grad := param.grad) is None or not (grad.is_sparse or grad.is_neg())
+        else gradient_of(param, lazy_rows)
+        for param in params
+    ]
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def zeros(spec: ArraySpec, order: Order, weights: Array, device: torch.device) -> Tensor:
+    order = order_for(len(spec.shape), order)
+    if device.type != "cpu" or weights.size == 0:  # NumPy gives empty arrays odd strides
+        dtype = torch_dtype(spec.dtype)
+        return torch.empty_permuted(spec.shape, order, dtype=dtype, device=device).zero_()
+    # The core places host arrays so that they do not compete with the weights for the cache.
+    array = zeros_in(order, *spec, weights)
+    if spec.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,255 @@
+"""Run by test_torch_distributed.py on gloo ranks: python torch_ranks.py FOLDER RANK RANKS."""
+
+import copy
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from rank_checks import report
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch_cases import normal, parameters, through_a_file
+
+import fastopt
+from fastopt.torch import SGD, AdaDec, Adagrad, AdamW, NAdam
+
+CLIPPED = {"lr": 0.05, "eps": 0.01, "max_grad_norm": 0.1}
+WHOLE = StateDictOptions(full_state_dict=True)
+
+
+def network(dtype=torch.float32):
+    """Its rows do not divide evenly, and the last layer's one row leaves shards empty."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(40, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)
+
+
+def sharded_network(dtype=torch.float32, **options):
+    model = network(dtype)
+    fully_shard(model, **options)
+    return model
+
+
+def backward(model, step, alone=False):
+    batches = normal((dist.get_world_size(), 4, 40), next(model.parameters()).dtype, step)
+    model.zero_grad()
+    model(batches if alone else batches[dist.get_rank()]).square().mean().backward()
+
+
+def train(model, opt, steps, alone=False):
+    for step in steps:
+        backward(model, step, alone)
+        opt.step()
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def weights(model):
+    return [whole(param.detach()).clone() for param in model.parameters()]
+
+
+def assert_follows_one_process(model, steps):
+    """Against torch's own clipping and AdamW, on all ranks' batches at once. Returns the norm."""
+    alone = network()
+    opt = torch.optim.AdamW(alone.parameters(), CLIPPED["lr"], eps=CLIPPED["eps"])
+    for step in steps:
+        backward(alone, step, alone=True)
+        norm = nn.utils.clip_grad_norm_(alone.parameters(), CLIPPED["max_grad_norm"])
+        opt.step()
+    assert norm > CLIPPED["max_grad_norm"]
+    torch.testing.assert_close(weights(model), weights(alone))
+    return pytest.approx(norm.item(), rel=1e-5)
+
+
+def check_ddp_matches_one_process(folder):
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    opt = AdamW(model.parameters(), **CLIPPED)
+    train(model, opt, range(4))
+    assert opt.last_step.grad_norm == assert_follows_one_process(model, range(4))
+
+
+def check_zero_clips_by_the_global_norm_and_resumes(folder):
+    for bucket_view in (False, True):
+        model = DistributedDataParallel(network())
+        first, second = (
+            {"parameters_as_bucket_view": bucket_view, **CLIPPED, **changes}
+            for changes in ({}, {"lr": 9.0})
+        )
+        opt = ZeroRedundancyOptimizer(model.parameters(), AdamW, **first)
+        train(model, opt, range(2))
+        opt.consolidate_state_dict()
+        saved = [opt.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
+        opt = ZeroRedundancyOptimizer(model.parameters(), AdamW, **second)
+        opt.load_state_dict(through_a_file(saved[0]))
+        train(model, opt, range(2, 4))
+        assert opt.optim.last_step.grad_norm == assert_follows_one_process(model, range(4))
+
+
+def check_zero_has_the_bits_of_one_process_in_narrow_formats(folder):
+    options = {"lr": 0.1, "state_dtype": "int8", "master_weights": False}
+    for shapes in ([(300,), (5, 7), (131,)], [(300,)]):  # the second leaves ranks with nothing
+        params, twins = (parameters(torch.bfloat16, shapes) for _ in range(2))
+        pair = ZeroRedundancyOptimizer(params, NAdam, **options), NAdam(twins, **options)
+        for step in range(3):
+            for param in (*params, *twins):
+                param.grad = normal(param.shape, param.dtype, step)
+            for opt in pair:
+                opt.step()
+        assert all(map(torch.equal, params, twins))
+
+
+def check_fsdp_matches_one_process(folder):
+    ranks = dist.get_world_size()
+    meshes = [init_device_mesh("cpu", (ranks,))] + [
+        init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards"))
+        for shape in ((ranks, 1), (1, ranks))
+    ]
+    for mesh in meshes:
+        model = sharded_network(mesh=mesh)
+        opt = AdamW(model.parameters(), **CLIPPED)
+        train(model, opt, range(4))
+        assert opt.last_step.grad_norm == assert_follows_one_process(model, range(4))
+        assert [state["step"] for state in opt.state.values()] == [4] * 4
+
+
+def check_every_placement_counts_once_and_rounds_as_one_process_does(folder):
+    mesh, shapes = init_device_mesh("cpu", (dist.get_world_size(),)), [(5, 128), (3, 4), (6,)]
+    options = {"lr": 0.1, "state_dtype": "int8", "master_weights": False}
+    twins = parameters(torch.bfloat16, shapes)
+    params = [
+        nn.Parameter(distribute_tensor(twins[0].detach().clone(), mesh, [Shard(0)])),
+        nn.Parameter(distribute_tensor(twins[1].detach().clone(), mesh, [Replicate()])),
+        copy.deepcopy(twins[2]),
+    ]
+    pair = AdamW(params, **options), AdamW(twins, **options)
+    for step in range(3):
+        grads = [normal(shape, torch.bfloat16, step) for shape in shapes]
+        for twin, grad in zip(twins, grads, strict=True):
+            twin.grad = grad
+        params[0].grad = distribute_tensor(grads[0], mesh, [Shard(0)])
+        params[1].grad = DTensor.from_local(grads[1] * (dist.get_rank() == 0), mesh, [Partial()])
+        params[2].grad = grads[2]
+        for opt in pair:
+            opt.step()
+    norm = torch.cat([grad.double().flatten() for grad in grads]).norm().item()
+    assert pair[0].last_step.grad_norm == pytest.approx(norm, rel=1e-6)
+    assert all(map(torch.equal, map(whole, params), twins))
+
+
+def check_one_ranks_bad_gradient_stops_all(folder):
+    builders = [
+        (sharded_network, AdamW),
+        (network, lambda params, **options: ZeroRedundancyOptimizer(params, AdamW, **options)),
+    ]
+    for build, optimizer in builders:
+        model = build()
+        before = weights(model)
+        backward(model, 0)
+        grad = model[0].weight.grad  # ZeRO gives the largest parameter to rank 0
+        if dist.get_rank() == 0:
+            (grad.to_local() if isinstance(grad, DTensor) else grad)[0, 0] = torch.inf
+        optimizer(model.parameters(), on_nonfinite="skip").step()
+        with pytest.raises(fastopt.NonFiniteGradientError, match="not applied"):
+            optimizer(model.parameters()).step()
+        torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+
+
+def check_a_norm_group_joins_ranks_with_other_parameters(folder):
+    param = nn.Parameter(torch.zeros(1))
+    param.grad = torch.ones(1)
+    SGD([param], lr=1.0, max_grad_norm=1.0, norm_group=dist.group.WORLD).step()
+    assert param.item() == pytest.approx(-(dist.get_world_size() ** -0.5), rel=1e-5)
+
+
+def save(model, opt, path):
+    dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=path)
+
+
+def load(model, opt, path):
+    saved = dict(zip("mo", get_state_dict(model, opt), strict=True))
+    dcp.load(saved, checkpoint_id=path)
+    set_state_dict(model, opt, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+
+
+def check_distributed_checkpoints_continue_bit_for_bit(folder):
+    for cls, dtype, options in [
+        (NAdam, torch.bfloat16, {"state_dtype": "int8", "ema_decay": 0.9}),
+        (AdaDec, torch.float32, {"window": 3, "state_dtype": "bfloat16"}),
+        (Adagrad, torch.bfloat16, {"rowwise": True}),
+    ]:
+        model, resumed = sharded_network(dtype), sharded_network(dtype)
+        opt, fresh = cls(model.parameters(), 0.05, **options), cls(resumed.parameters(), **options)
+        train(model, opt, range(2))
+        save(model, opt, folder / cls.__name__)
+        load(resumed, fresh, folder / cls.__name__)
+        train(model, opt, range(2, 4))
+        train(resumed, fresh, range(2, 4))
+        torch.testing.assert_close(weights(resumed), weights(model), rtol=0, atol=0)
+        states = [
+            get_optimizer_state_dict(*each, options=WHOLE)["state"]
+            for each in ((model, opt), (resumed, fresh))
+        ]
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def check_a_gathered_state_dict_continues_bit_for_bit(folder):
+    for storage in (None, "int8"):
+        model, resumed = (sharded_network(torch.bfloat16) for _ in range(2))
+        opt, fresh = (AdamW(x.parameters(), 0.05, state_dtype=storage) for x in (model, resumed))
+        train(model, opt, range(2))
+        saved = through_a_file(get_state_dict(model, opt, options=WHOLE))
+        set_state_dict(
+            resumed, fresh, model_state_dict=saved[0], optim_state_dict=saved[1], options=WHOLE
+        )
+        train(model, opt, range(2, 5))
+        train(resumed, fresh, range(2, 5))
+        torch.testing.assert_close(weights(resumed), weights(model), rtol=0, atol=0)
+
+
+def check_distributed_checkpoints_reshard_and_pass_to_and_from_torch(folder):
+    for first, second in [(AdamW, torch.optim.AdamW), (torch.optim.AdamW, AdamW)]:
+        model, alone = sharded_network(), network()
+        opt, fresh = first(model.parameters(), 0.05, eps=0.01), second(alone.parameters())
+        train(model, opt, range(2))
+        save(model, opt, folder / first.__module__)
+        load(alone, fresh, folder / first.__module__)
+        train(model, opt, range(2, 4))
+        train(alone, fresh, range(2, 4), alone=True)
+        torch.testing.assert_close(weights(model), weights(alone))
+
+
+def check_int8_state_is_refused_under_other_shards(folder):
+    model, alone = sharded_network(), network()
+    opt = AdamW(model.parameters(), state_dtype="int8")
+    train(model, opt, [0])
+    save(model, opt, folder / "int8")
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+        load(alone, AdamW(alone.parameters(), state_dtype="int8"), folder / "int8")
+    moment = opt.portable_state_dict()["state"][0]["exp_avg"]
+    assert (moment.shape, moment.dtype) == ((7, 40), torch.float32)
+    wanted = 0.1 * whole(model[0].weight.grad)
+    torch.testing.assert_close(whole(moment), wanted, rtol=0.13, atol=1e-6)
+
+
+if __name__ == "__main__":
+    folder, rank, ranks = Path(sys.argv[1]), *map(int, sys.argv[2:])
+    store = (folder / "rendezvous").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=300), ranks, rank)
+    report(globals(), folder / f"rank {rank}.json", folder)
+    dist.destroy_process_group()
