@@ -34,11 +34,13 @@ gcc-aarch64.runner := $(QEMU_AARCH64)
 clang-aarch64.cc := clang --target=aarch64-linux-gnu
 clang-aarch64.runner := $(QEMU_AARCH64)
 
-# The pool starts threads in a forked child, which the sanitizer refuses unless told.
-export TSAN_OPTIONS := halt_on_error=1 die_after_fork=0
+# Neither qemu-user nor the thread sanitizer lets a threaded program's child start threads.
+$(foreach config,gcc-tsan clang-tsan no-avx gcc-aarch64 clang-aarch64,$(eval $(config).only += -fork))
+
+export TSAN_OPTIONS := halt_on_error=1
 
 FLAGS := $(shell cat $(ROOT)/csrc/flags.txt) $(WARNINGS) -pthread -I$(ROOT)/csrc
-SOURCES := $(shell cd $(ROOT) && find csrc tests/c -name '*.c')
+SOURCES := $(sort $(shell cd $(ROOT) && find csrc tests/c -name '*.c'))
 
 .PHONY: all binding digests
 all: binding digests

@@ -1,5 +1,6 @@
-/* Usage: c-tests [part of a name]...    Prints each test's name and digest, and stops at a failure.
- */
+/* Usage: c-tests [WORD]... [-WORD]...
+ * Runs all tests, or those with a WORD in their names, except those with a -WORD. Prints each
+ * test's name and digest, and stops at the first failure. */
 #include "check.h"
 
 #include <inttypes.h>
@@ -56,12 +57,19 @@ uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t count) {
     return hash;
 }
 
+static bool is_chosen(const char *name, char **words) {
+    bool chosen = words[0][0] == '-';
+    for (; *words; words++) {
+        bool excludes = **words == '-';
+        if (strstr(name, *words + excludes)) chosen = !excludes;
+    }
+    return chosen;
+}
+
 int main(int argc, char **argv) {
     int ran = 0;
     for (int i = 0; i < test_count; i++) {
-        bool chosen = argc == 1;
-        for (int arg = 1; arg < argc; arg++) chosen |= strstr(tests[i].name, argv[arg]) != NULL;
-        if (!chosen) continue;
+        if (argc > 1 && !is_chosen(tests[i].name, argv + 1)) continue;
         running = tests[i].name;
         description[0] = 0;
         digest = 0;

@@ -54,20 +54,19 @@ void move_arrays(fastopt_param *p, const fastopt_param *old, int slack_elements)
     }
 }
 
-typedef enum { MODERATE, ANY_BUT_NAN, ANY } value_range;
-
 /* Made of integers, so that no processor or compiler can change them. */
-static void fill(void *data, int dtype, int64_t length, value_range range, uint64_t seed) {
+static void fill(void *data, int dtype, int64_t length, recipe r, bool allow_nan, uint64_t seed) {
     size_t size = dtype_bytes(dtype);
     int fraction_bits = (const int[]){23, 52, 10, 7}[dtype], sign_bit = 8 * (int)size - 1;
     uint64_t top = (1ull << (sign_bit - fraction_bits)) - 1;
     for (int64_t i = 0; i < length; i++) {
         uint64_t random = draw(&seed), fraction = random & ((1ull << fraction_bits) - 1);
         uint64_t exponent = top / 2 - (random >> 52 & 7);
-        if (range != MODERATE && (random >> 55 & 3) == 0) {
+        if (r.extreme && (random >> 55 & 3) == 0) {
             uint64_t edges[] = {0, 1, top - 2, top - 1, top, top / 4, top / 4 * 3, random % top};
             exponent = edges[random >> 57 & 7];
-            if ((random >> 60 & 3) == 0 || (exponent == top && range != ANY)) fraction = 0;
+            if ((random >> 60 & 3) == 0 || (exponent == top && !allow_nan)) fraction = 0;
+            if (!r.exact_powers && exponent > 0 && exponent < top) fraction |= 1;
         }
         uint64_t bits = random >> 63 << sign_bit | exponent << fraction_bits | fraction;
         if (size == 2) ((uint16_t *)data)[i] = (uint16_t)bits;
@@ -79,7 +78,7 @@ static void fill(void *data, int dtype, int64_t length, value_range range, uint6
 void draw_gradient(const fastopt_param *p, recipe r, int step) {
     uint64_t seed = mix(r.seed, (uint64_t)step);
     int64_t length = p->sparse ? p->row_count * p->row_width : p->size;
-    fill(p->grad, p->grad_dtype, length, r.extreme ? ANY : MODERATE, seed);
+    fill(p->grad, p->grad_dtype, length, r, true, seed);
     for (int64_t i = 0; i < p->row_count; i++)
         ((int64_t *)p->rows)[i] = draw_below(&seed, (int)r.rows);
 }
@@ -99,7 +98,7 @@ fastopt_param make_param(recipe r) {
                        .grad_dtype = f.grad,
                        .copy_dtype = (uint8_t)(r.seed % 4)};
     p.weights = new_buffer((size_t)p.size * dtype_bytes(f.weights), 0);
-    fill(p.weights, f.weights, p.size, r.extreme ? ANY_BUT_NAN : MODERATE, ~r.seed);
+    fill(p.weights, f.weights, p.size, r, false, ~r.seed);
     p.grad = new_buffer((size_t)p.size * dtype_bytes(f.grad), 0);
     if (r.sparse) p.rows = new_buffer((size_t)p.row_count * sizeof *p.rows, 0);
     if (r.extras & COPY) p.copy = new_buffer((size_t)p.size * dtype_bytes(p.copy_dtype), 0);

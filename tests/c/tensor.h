@@ -9,7 +9,8 @@ typedef struct {
     int rule, format, extras; /* see table.h */
     int64_t rows, width;
     bool sparse;
-    bool extreme; /* values of any magnitude, infinities, and NaN among the gradients */
+    bool extreme;      /* values of any magnitude, infinities, and NaN among the gradients */
+    bool exact_powers; /* the extreme values include powers of two */
     uint64_t seed;
 } recipe;
 

@@ -25,8 +25,7 @@ static uint64_t train(recipe r, int steps) {
     return hash;
 }
 
-static void agree_on_every_isa(recipe r, int steps) {
-    if (!is_supported(r)) return;
+static uint64_t agree_on_every_isa(recipe r, int steps) {
     describe_recipe(r);
     uint64_t first = 0;
     ON_EVERY_ISA {
@@ -34,7 +33,7 @@ static void agree_on_every_isa(recipe r, int steps) {
         if (!first) first = hash;
         CHECK(hash == first);
     }
-    record(first);
+    return first;
 }
 
 TEST(every_length_gives_the_same_bits) {
@@ -44,7 +43,7 @@ TEST(every_length_gives_the_same_bits) {
             for (int length = 0; length <= 130; length++) {
                 recipe r = {rule, form, .rows = 1, .width = length, .seed = seed++};
                 if (draw_below(&seed, 4) == 0) r.extras = ALL_EXTRAS;
-                agree_on_every_isa(r, 2);
+                record(agree_on_every_isa(r, 2));
             }
 }
 
@@ -57,7 +56,7 @@ TEST(every_rule_format_and_extra_gives_the_same_bits) {
             for (int i = 0; i < 2 * LENGTH(extras); i++) {
                 recipe r = {rule, form, extras[i / 2], .rows = 3, .sparse = i % 2, .seed = seed};
                 r.width = 1 + draw_below(&seed, 140);
-                agree_on_every_isa(r, 2);
+                if (is_supported(r)) record(agree_on_every_isa(r, 2));
             }
 }
 
@@ -67,6 +66,11 @@ TEST(extreme_values_give_the_same_bits) {
         recipe r = draw_recipe(&seed, 3, i % 2 ? 100 : 8);
         r.extreme = true;
         if (i % 2) r.extras &= ~(CLIP_NORM | SKIP); /* which would refuse nearly every step */
+        record(agree_on_every_isa(r, 4));
+
+        /* These can give results that round up to the smallest normal number, which x86 keeps and
+         * AArch64 flushes to zero. So they agree on one processor, but stay out of the digest. */
+        r.exact_powers = true;
         agree_on_every_isa(r, 4);
     }
 }
@@ -74,7 +78,7 @@ TEST(extreme_values_give_the_same_bits) {
 /* Bias corrections take powers, which a system's maths library may round in its own way. */
 TEST(long_runs_give_the_same_bits) {
     for (int rule = 0; rule < RULES; rule++)
-        agree_on_every_isa((recipe){rule, .format = 1, .rows = 1, .width = 3}, 3000);
+        record(agree_on_every_isa((recipe){rule, .format = 1, .rows = 1, .width = 3}, 3000));
 }
 
 static void run_backwards(void *context, fastopt_work work, void *job, int32_t count) {
