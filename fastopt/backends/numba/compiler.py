@@ -32,7 +32,7 @@ def _digest() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-_DIGEST = _digest()
+DIGEST = _digest()
 
 # By name. Holding them also keeps their code mapped.
 compiled: dict[str, CFunc] = {}
@@ -42,9 +42,17 @@ class _Cache(FunctionCache):
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         return ()  # Numba's key pickles the closure, which differs between equal processes
 
-    def _guard_against_spurious_io_errors(self) -> Any:
-        """A full disk or a damaged file costs a compilation, not the step."""
-        return suppress(OSError, EOFError, pickle.UnpicklingError)
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except (OSError, EOFError, pickle.UnpicklingError):  # a damaged file costs a compilation
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):  # and so does a full disk
+            super().save_overload(sig, data)
 
 
 def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> CFunc:
@@ -53,7 +61,7 @@ def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> CFunc
     if name not in compiled:
         code = function.__code__
         named = FunctionType(code, function.__globals__, closure=function.__closure__)
-        named.__qualname__ = f"{name}_{_DIGEST}"
+        named.__qualname__ = f"{name}_{DIGEST}"
         signature = (types.int64,) * code.co_argcount, types.int64
         result = CFunc(named, signature, {}, {"error_model": "numpy", "_nrt": False, **options})
         with suppress(RuntimeError):  # no folder is writable

@@ -1,0 +1,122 @@
+"""Steps from inside `numba.njit` code, with no return to the interpreter.
+
+@numba.njit
+def train(loan, weights):
+    for _ in range(1000):
+        fastopt.jit.step(loan, gradient_of(weights))
+
+with fastopt.jit.lend(fastopt.Adam(weights)) as loan:
+    train(loan, weights)
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numba
+import numpy as np
+
+from . import backends
+from .backends.numba import step as stepping
+from .backends.numba.compiler import kernel
+from .backends.numba.loan import GROUP, LOAN, PARAMETER, Rows, take_step
+from .backends.numba.stages import Form, stages_for
+from .binding import Binding, Parameter
+from .dispatch import StepInfo
+from .formats import FLOAT32, FLOAT64, INT8_CODES
+from .memory import HOST, address
+from .optimizer import Optimizer
+from .spans import Span
+from .verify import probe
+
+__all__ = ["Rows", "lend", "step"]
+
+
+@numba.njit(nogil=True)
+def step(loan: np.ndarray, grads: Any, lr: float | None = None) -> StepInfo:
+    """Take one step of a lent optimizer.
+
+    `grads` is a float32 or float64 array, `Rows` or None; or a tuple or list with one of those for
+    each parameter, in their order. `lr` replaces every group's rate, for this step alone.
+    """
+    return StepInfo(*take_step(loan[0], grads, lr))
+
+
+def _with_each_gradient(span: Span) -> list[Span]:
+    return [replace(span, grad=np.empty(0, dtype)) for dtype in (FLOAT32, FLOAT64)]
+
+
+def _describe(parameters: Sequence[Parameter], spans: Sequence[Span]) -> np.ndarray:
+    records = np.zeros(len(spans), PARAMETER)
+    for own, parameter, span in zip(records, parameters, spans, strict=True):
+        shape, order, stride = parameter.shape, parameter.order, 1
+        own["label"], own["ndim"] = parameter.label, len(shape)
+        for axis in reversed(order):
+            own["shape"][axis], own["strides"][axis] = shape[axis], stride
+            stride *= shape[axis]
+        has_blocks = any(array.dtype == INT8_CODES for array in span.state.values())
+        in_c_order = bool(order) and list(order) == sorted(order)
+        own["takes_rows"] = in_c_order and not has_blocks and "ema" not in span.state
+        forms = map(Form.of, _with_each_gradient(span))
+        own["stages"] = [stages_for(form, span.group.rule, updating=True) for form in forms]
+    return records
+
+
+def _written_ranges(spans: Sequence[Span]) -> np.ndarray:
+    arrays = [x for span in spans for x in (span.weights, *span.state.values()) if x.size]
+    return np.array(sorted((address(x), address(x) + x.nbytes) for x in arrays), np.int64)
+
+
+def _spans_of(opt: Optimizer) -> list[Span]:
+    store, check = opt._store, opt._settings.check
+    if store.memory is not HOST:
+        raise ValueError(f"compiled code on the host cannot update arrays on {store.memory}")
+    if check in ("sample", "full"):
+        raise ValueError(f"check={check!r} needs the interpreter at every step: use 'probe'")
+    absent = [None] * len(store.sources)
+    bound = Binding(store.parameters, HOST, store.sources, absent, [], store.states, False)
+    if bound.staging.copied:
+        raise ValueError("compiled code can only update weights that are contiguous and aligned")
+    return bound.spans
+
+
+@contextmanager
+def lend(opt: Optimizer) -> Iterator[np.ndarray]:
+    """Let compiled code `step` an optimizer, on the Numba kernels, for the length of a block.
+
+    The steps are the optimizer's own: they use its options, and move its state and its counters.
+    One thread at a time may use the loan.
+    """
+    if not isinstance(opt, Optimizer):
+        raise TypeError(f"lend takes an optimizer such as fastopt.Adam(weights), not {opt!r}")
+    with opt._lock:
+        opt._refresh()
+        spans, extras = _spans_of(opt), opt._settings.extras(None, False)
+        plan = backends.load("numba").Plan(spans, opt._dispatcher._counter)
+        plan.configure(extras)
+        plan.prepare()
+        if opt._settings.check == "probe":
+            probe([x for span in spans for x in _with_each_gradient(span)], extras, "numba")
+        # The loan has its own copy of the rules, so that its rates never reach the optimizer's.
+        groups = opt._groups.groups
+        rules = {id(group): group.record.copy() for group in groups}
+        plan.table["rule"] = [address(rules[id(span.group)]) for span in spans]
+        tables = {
+            "job": plan.job,
+            "parameters": _describe(opt._store.parameters, spans),
+            "groups": np.array([(address(rules[id(x)]), x.lr) for x in groups], GROUP),
+            "written": _written_ranges(spans),
+        }
+        loan = np.zeros(1, LOAN)
+        for name, table in tables.items():
+            loan[name] = address(table)
+        loan["group_count"], loan["written_count"] = len(groups), len(tables["written"])
+        loan["step"], loan["find_rows"] = (
+            kernel(x).address for x in (stepping.step, stepping.find_rows)
+        )
+        loan["has_schedule"] = bool(opt._groups.schedules)
+        try:
+            yield loan
+        finally:
+            loan["job"] = 0
