@@ -9,23 +9,25 @@
 ROOT := ../..
 BUILD ?= $(ROOT)/build/c-tests
 PYTHON ?= python3
-CONFIGS ?= gcc clang gcc-asan clang-asan gcc-tsan clang-tsan no-avx gcc-aarch64 clang-aarch64
+CONFIGS ?= gcc clang gcc-asan clang-asan clang-ubsan gcc-tsan clang-tsan \
+           no-avx gcc-aarch64 clang-aarch64
 
 WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wstrict-prototypes -Wundef -Wvla \
             -Wformat=2 -Wwrite-strings -Wpointer-arith -Wimplicit-fallthrough
-ASAN := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-TSAN := -O1 -g1 -fsanitize=thread
+SANITIZE := -O1 -g1 -fno-sanitize-recover=all -fsanitize
 QEMU_AARCH64 := qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu
 
 # A configuration has a compiler or borrows another's program. It may have a runner, and `only`
 # some of the tests.
 gcc.cc := gcc -Wlogical-op
 clang.cc := clang -Wshadow
-gcc-asan.cc := gcc $(ASAN)
-clang-asan.cc := clang $(ASAN)
-gcc-tsan.cc := gcc $(TSAN)
+gcc-asan.cc := gcc $(SANITIZE)=address,undefined,float-cast-overflow
+# Apart, because clang 14 crashes on AVX-512 code under both.
+clang-asan.cc := clang $(SANITIZE)=address
+clang-ubsan.cc := clang $(SANITIZE)=undefined
+gcc-tsan.cc := gcc $(SANITIZE)=thread
 gcc-tsan.only := thread pool
-clang-tsan.cc := clang $(TSAN)
+clang-tsan.cc := clang $(SANITIZE)=thread
 clang-tsan.only := thread pool
 no-avx.program := gcc
 no-avx.runner := qemu-x86_64 -cpu qemu64
@@ -66,7 +68,7 @@ run-$1: $(BUILD)/$(or $($1.program),$1)/c-tests
 $(BUILD)/$1/c-tests: $(SOURCES:%.c=$(BUILD)/$1/%.o)
 	@$($1.cc) $$^ @link.txt -o $$@
 
-$(BUILD)/$1/%.o: $(ROOT)/%.c $(ROOT)/csrc/flags.txt
+$(BUILD)/$1/%.o: $(ROOT)/%.c $(ROOT)/csrc/flags.txt Makefile
 	@mkdir -p $$(@D)
 	@$(LAUNCHER) $(firstword $($1.cc)) $(FLAGS) $(wordlist 2,99,$($1.cc)) -MMD -MP -c $$< -o $$@
 
