@@ -24,7 +24,7 @@ def save(opt: "Optimizer", path: FilePath, **sections: Any) -> None:
     tensorfile.write(path, KIND, {"optimizer": saved, **sections}, tensors)
 
 
-def _contents(file: TensorFile) -> tuple[dict[str, Any], dict[str, Any]]:
+def contents(file: TensorFile) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state dict, with its arrays back in place, and the weights by name."""
     saved, weights = snapshot.require_dict("the optimizer", file.values.get("optimizer")), {}
     state = snapshot.require_dict("the saved state", saved.get("state"))
@@ -57,7 +57,7 @@ def load(
     """Returns what `read_sections` makes of the further values. If that raises, nothing changes."""
     file, weights = TensorFile(path, KIND), snapshot.weights(opt)
     try:
-        saved, saved_weights = _contents(file)
+        saved, saved_weights = contents(file)
         _require_like(saved_weights, weights)
         restore = snapshot.validate(opt, saved, file.copy)
         result = read_sections(file.values)

@@ -66,6 +66,8 @@ def _nbytes(shape: Iterable[int], dtype: np.dtype) -> int:
 
 
 def _bytes(piece: np.ndarray) -> memoryview:
+    if not piece.flags.c_contiguous:
+        piece = piece.copy("K")  # gather it in long runs, so that it is transposed within the cache
     return np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
 
 

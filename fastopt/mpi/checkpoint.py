@@ -96,7 +96,7 @@ class _Reader:
         file = tensorfile.TensorFile(Path(path, shard), checkpoint.KIND)
         if file.values.get("shard") != shard:
             raise ValueError(f"{shard} was written under another name")
-        return checkpoint._contents(file)
+        return checkpoint.contents(file)
 
     def _overlap(self, shard: str, name: str) -> range:
         """Counted from the start of the shard's piece."""
