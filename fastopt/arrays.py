@@ -11,17 +11,23 @@ from .memory import Array, Memory, memory_of
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 
 
-def _on_device(source: Any) -> Array:
+def _on_device(source: Any, label: str) -> Array:
+    from . import backends
+
+    backends.load("cuda")  # which says what is missing
     from .device import adopt
 
-    return adopt(source)
+    try:
+        return adopt(source)
+    except ValueError as error:
+        raise ValueError(f"{label} cannot be used: {error}") from None
 
 
 def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
     if tensor.layout is not torch.strided:
         raise TypeError(f"{label} is a sparse tensor: pass fastopt.Rows(indices, values)")
     if tensor.is_cuda:
-        return _on_device(tensor)
+        return _on_device(tensor, label)
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.dtype is torch.bfloat16:  # which neither NumPy nor its DLPack reader knows
@@ -31,15 +37,19 @@ def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
 
 def view_of(source: Any, label: str) -> Array | None:
     """An array that shares the memory of `source`, or None if `source` exposes none."""
+    if type(source) is np.ndarray:
+        return source
     if isinstance(source, np.ndarray):
+        if isinstance(source, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise TypeError(f"{label} is a masked array: fill it first")
         return np.asarray(source)
     torch = sys.modules.get("torch")
     if torch and isinstance(source, torch.Tensor):
         return _from_torch(source, torch, label)
-    if hasattr(source, "__cuda_array_interface__") or hasattr(source, "memory"):
-        return _on_device(source)
+    if hasattr(source, "footprint") or hasattr(source, "__cuda_array_interface__"):
+        return _on_device(source, label)
     if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in _DLPACK_CUDA:
-        return _on_device(source)
+        return _on_device(source, label)
     if isinstance(source, list | tuple | np.generic):
         return None
     try:

@@ -8,11 +8,12 @@ import numpy as np
 from . import arrays, backends
 from .backends.plan import Plan, Rebind
 from .binding import Binding, Parameter
+from .deferred import Ledger
 from .errors import NonFiniteGradientError
 from .interrupts import uninterrupted
-from .memory import Array, Memory
+from .memory import HOST, Array, Memory
 from .rows import Rows
-from .spans import Extras, Outcome
+from .spans import Extras
 from .verify import Check, probe
 
 # Lists of weights, gradients and copies (empty if unused), as the caller gave them. A fourth list
@@ -44,7 +45,8 @@ class Dispatcher:
     """Steps a fixed list of parameters. It is not thread-safe, and keeps no caller's array alive.
 
     The first call is validated in full. Later ones reuse its plan for as long as the backend's
-    fast check finds that their arrays are alike.
+    fast check finds that their arrays are alike. On a device, steps do not wait for their outcome
+    unless they are compared with the reference: a ledger follows them.
     """
 
     def __init__(
@@ -59,17 +61,35 @@ class Dispatcher:
         self._plan: Plan
         self._rebind: Rebind | None = None
         self._with_copies = False
+        self._compares = check in ("sample", "full")
+        self._ledger = None if memory is HOST or self._compares else Ledger()
 
     @property
     def steps_taken(self) -> int:
+        if self._ledger:
+            return self._ledger.steps(exact=True)
         return int(self.memory.take(self._counter)[0])
 
     @steps_taken.setter
     def steps_taken(self, steps: int) -> None:
         self.memory.put(self._counter, ..., steps)
+        if self._ledger:
+            self._ledger.restart_at(steps)
+
+    @property
+    def steps_expected(self) -> int:
+        """For schedules. It does not wait for a step that would be an error if it were refused."""
+        return self._ledger.steps(exact=False) if self._ledger else self.steps_taken
+
+    def succeed(self, earlier: "Dispatcher") -> None:
+        """Take over the errors that a dispatcher which this one replaces has yet to report."""
+        if self._ledger and earlier._ledger:
+            self._ledger.succeed(earlier._ledger)
 
     def settle(self) -> None:
         """Raise any error that an earlier step has yet to report."""
+        if self._ledger:
+            self._ledger.settle()
 
     def forget_plan(self) -> None:
         """Call this after replacing a state array, or changing a rule's variant."""
@@ -94,8 +114,19 @@ class Dispatcher:
             else:
                 with uninterrupted():
                     outcome = self._plan.step()
+                    if self._ledger:
+                        return self._defer(outcome, extras)
         else:
-            outcome = self._validate_and_step(call, states, extras)
+            bound, plan = self._plan_for(call, states, extras)
+            full = self._check == "full"
+            check = Check(bound.spans, extras, self.backend, full) if self._compares else None
+            with uninterrupted():
+                outcome = plan.step()
+                bound.staging.write_back()
+                if self._ledger:
+                    return self._defer(outcome, extras)
+            if check:
+                check.compare(outcome)
 
         steps, norm, applied, culprit = outcome
         if culprit is not None:
@@ -117,22 +148,13 @@ class Dispatcher:
             probe(bound.spans, extras, self.backend)
         plan = backends.load(self.backend).Plan(bound.spans, self._counter)
         plan.configure(extras)
-        if self._check in ("probe", "off") and not bound.staging.copied:
+        if not self._compares and not bound.staging.copied:
             rebind = plan.remember(bound.spans, bound.operands)
             if rebind:
                 self._plan, self._extras, self._with_copies = plan, extras, bool(copies)
                 self._rebind = rebind
         return bound, plan
 
-    def _validate_and_step(self, call: Call, states: States, extras: Extras) -> Outcome:
-        bound, plan = self._plan_for(call, states, extras)
-        compared = self._check in ("sample", "full")
-        check = (
-            Check(bound.spans, extras, self.backend, self._check == "full") if compared else None
-        )
-        with uninterrupted():
-            outcome = plan.step()
-            bound.staging.write_back()
-        if check:
-            check.compare(outcome)
-        return outcome
+    def _defer(self, outcome: Any, extras: Extras) -> Any:
+        assert self._ledger
+        return self._ledger.add(outcome, self.parameters, extras, self._first_group.lr)

@@ -7,21 +7,43 @@ class NonFiniteGradientError(FloatingPointError):
     `applied` says whether the step was taken: if so, only the bad elements stayed as they were,
     and the step must not be retried. `parameter` is None when the fault lay in another call's
     share of a combined norm.
+
+    A GPU reports late, and `step` then says which step was at fault. When a later step raises for
+    it, `applied` is about that later call, which is always taken, and `earlier` is the first's own
+    error.
     """
 
-    def __init__(self, parameter: str | None, applied: bool) -> None:
-        super().__init__(parameter, applied)
-        self.parameter = parameter
-        self.applied = applied
+    def __init__(
+        self,
+        parameter: str | None,
+        applied: bool,
+        step: int | None = None,
+        earlier: "NonFiniteGradientError | None" = None,
+    ) -> None:
+        super().__init__(parameter, applied, step, earlier)
+        self.parameter, self.applied, self.step, self.earlier = parameter, applied, step, earlier
+
+    def reported_later(self) -> "NonFiniteGradientError":
+        return NonFiniteGradientError(self.parameter, True, self.step, self)
 
     def __str__(self) -> str:
+        if self.earlier:
+            return (
+                f"an earlier step failed: {self.earlier} The call that reports this has queued "
+                "its own step as usual: do not repeat it."
+            )
         subject = f"the gradient of {self.parameter}" if self.parameter else "a gradient"
-        outcome = (
-            "The step was applied and counted, except to the bad elements: do not retry it."
-            if self.applied
-            else "The step was not applied, and nothing has changed."
+        when, which = (
+            ("", "The step") if self.step is None else (f" at step {self.step}", "That step")
         )
-        return f"{subject} is NaN, infinite or too large. {outcome}"
+        outcome = (
+            "was applied and counted, except to the bad elements: do not retry it."
+            if self.applied
+            else "was not applied, and nothing has changed."
+            if self.step is None
+            else "was not applied or counted, and changed nothing."
+        )
+        return f"{subject}{when} is NaN, infinite or too large. {which} {outcome}"
 
 
 class VerificationError(RuntimeError):

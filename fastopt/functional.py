@@ -73,7 +73,7 @@ class _Updater:
         for product, value in zip(
             products, self.memory.take(self.clocks)["mu_product"], strict=True
         ):
-            product[...] = value
+            memory_of(product).put(product, ..., value)
 
 
 _updaters: Recent[_Updater] = Recent()
@@ -158,7 +158,10 @@ def update(
             {name: arrays.writable(x, f"{name} of {label}") for name, x in own.items()}
             for own, label in zip(states, structure.labels, strict=True)
         ]
+        earlier = updater
         updater = _Updater(rule, Settings(**options), structure.labels, weights, states)
+        if earlier:
+            updater.dispatcher.succeed(earlier.dispatcher)
     if updater.group.rule is not rule:
         updater.group.set_rule(rule, updater.group.ema_decay)
     updater.group.set_lr(rate)

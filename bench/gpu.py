@@ -1,0 +1,153 @@
+"""Times steps on a GPU beside torch's fastest uncompiled path: python -m bench.gpu
+
+Contenders take turns. A turn is a run of steps between two synchronisations, on the host's clock,
+so it counts whichever of host and device is the slower. Each figure is the median turn's.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import fastopt
+
+Step = Callable[[], Any]
+TURNS, TURN_SECONDS = 7, 0.03
+COMPACT = {"state_dtype": "int8", "master_weights": False}
+
+
+class Case(NamedTuple):
+    name: str
+    ours: Step
+    peers: dict[str, Step]
+    bytes_moved: int = 0  # by our step, where memory is the bound
+
+
+def randn(sizes: list[Any], dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+    return [torch.randn(size, device="cuda").to(dtype) for size in sizes]
+
+
+def timed(step: Step, count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def medians(steps: list[Step]) -> list[float]:
+    for step in steps:
+        timed(step, 3)
+    counts = [max(round(TURN_SECONDS / timed(step, 2)), 3) for step in steps]
+    turns = [list(map(timed, steps, counts)) for _ in range(TURNS)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def torch_steps(rule: str, sizes: list[Any]) -> dict[str, Step]:
+    steps = {}
+    for path in ("fused", "foreach") if rule == "AdamW" else ("foreach", "single"):
+        weights = randn(sizes)
+        for weight, grad in zip(weights, randn(sizes), strict=True):
+            weight.grad = grad
+        options = {"foreach": False} if path == "single" else {path: True}
+        steps[path] = getattr(torch.optim, rule)(weights, **options).step
+    return steps
+
+
+def our_step(
+    rule: str, sizes: list[Any], dtype: torch.dtype = torch.float32, **options: Any
+) -> Step:
+    """Gradients lie elsewhere at each step, as after a backward pass. Its kernels are probed."""
+    opt = getattr(fastopt, rule)(randn(sizes, dtype), **options)
+    grads = itertools.cycle([randn(sizes, dtype) for _ in range(2)])
+    return lambda: opt.step(next(grads))
+
+
+def mixed_precision_step(sizes: list[int]) -> Step:
+    weights, grads, masters = (
+        randn(sizes, torch.bfloat16),
+        randn(sizes, torch.bfloat16),
+        randn(sizes),
+    )
+    wide = [torch.empty_like(master) for master in masters]
+    for master, grad in zip(masters, wide, strict=True):
+        master.grad = grad
+    opt = torch.optim.AdamW(masters, fused=True)
+
+    def step() -> None:
+        torch._foreach_copy_(wide, grads)
+        torch.nn.utils.clip_grad_norm_(masters, 1.0, foreach=True)
+        opt.step()
+        torch._foreach_copy_(weights, masters)
+
+    return step
+
+
+def adapter_step(sizes: list[int]) -> Step:
+    weights = [torch.nn.Parameter(x) for x in randn(sizes)]
+    for weight, grad in zip(weights, randn(sizes), strict=True):
+        weight.grad = grad
+    return fastopt.torch.AdamW(weights).step
+
+
+def sparse_case() -> Case:
+    shape, count = (2**20, 64), 8192
+    rows, (values,) = torch.randint(shape[0], (count,), device="cuda"), randn([(count, shape[1])])
+    ours, (table,) = fastopt.Adam(*randn([shape])), randn([shape])
+    table.grad = torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=True)
+    peers = {"SparseAdam": torch.optim.SparseAdam([table]).step}
+    return Case("Adam, 8,192 rows of 1M x 64", lambda: ours.step(fastopt.Rows(rows, values)), peers)
+
+
+def cases(size: int) -> Iterator[Case]:
+    large, small, bf16 = [size // 16] * 16, [1024] * 1000, torch.bfloat16
+    for rule, moved in (("AdamW", 28), ("RMSprop", 20), ("Adadelta", 28)):
+        yield Case(
+            f"{rule}, float32", our_step(rule, large), torch_steps(rule, large), moved * size
+        )
+    yield Case(
+        "AdamW, bfloat16 with master, clip",
+        our_step("AdamW", large, bf16, max_grad_norm=1.0),
+        {"fused + master": mixed_precision_step(large)},
+        28 * size,
+    )
+    yield Case(
+        "AdamW, bfloat16, int8 state (vs float32)",
+        our_step("AdamW", large, bf16, **COMPACT),
+        torch_steps("AdamW", large),
+        10 * size + size // 8,
+    )
+    yield Case("AdamW, 1,000 x 1,024", our_step("AdamW", small), torch_steps("AdamW", small))
+    yield Case("  through fastopt.torch", adapter_step(small), torch_steps("AdamW", small))
+    yield Case("AdamW, 1 x 1,024", our_step("AdamW", [1024]), torch_steps("AdamW", [1024]))
+    yield sparse_case()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, help="weights in the large cases (default: up to 256M)")
+    size = parser.parse_args().size or min(2**28, torch.cuda.mem_get_info()[0] // 128 >> 20 << 20)
+    source, target = randn([size, size])
+    bandwidth = 8 * size / medians([lambda: target.copy_(source)])[0]
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {size / 2**20:.0f}M weights "
+        f"in 16 tensors; a copy moves {bandwidth / 1e9:.0f} GB/s"
+    )
+    print(f"{'':42}{'fastopt':>10}{'torch':>10}{'':16}{'ratio':>7}{'of copy':>9}")
+    for name, ours, peers, bytes_moved in cases(size):
+        own, *others = medians([ours, *peers.values()])
+        best, path = min(zip(others, peers, strict=True))
+        share = f"{bytes_moved / own / bandwidth:.0%}" if bytes_moved else ""
+        times = f"{own * 1e6:7.0f} us{best * 1e6:7.0f} us"
+        print(f"{name:42}{times} {path:15}{best / own:6.2f}x{share:>9}", flush=True)
+        del ours, peers
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""A view of device memory. NumPy does the arithmetic of shapes and strides, and reads nothing."""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .driver import DEFAULT_STREAM
+
+if TYPE_CHECKING:
+    from .memory import DeviceMemory
+
+NOWHERE = 256  # the address of an empty array, since 0 stands for one that is absent
+
+
+class Footprint(np.ndarray):
+    """An array at a device's addresses, which a debugger or a traceback must not print."""
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} of shape {self.shape} in device memory>"
+
+    __str__ = __repr__
+
+
+def footprint_at(
+    address: int, shape: Any, strides: Any, dtype: np.dtype, readonly: bool = False
+) -> Footprint:
+    interface = {
+        "version": 3,
+        "data": (address if all(shape) else NOWHERE, readonly),
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(strides),
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype, Footprint)
+
+
+class Allocation:
+    """Device memory of fastopt's own, which is freed with its last view."""
+
+    def __init__(self, memory: "DeviceMemory", address: int) -> None:
+        self._release, self._address = memory.queue.release, address
+        self.shared = False
+
+    def __del__(self) -> None:
+        self._release(self._address, self.shared)
+
+
+class DeviceArray:
+    """Other libraries take it without a copy: `torch.as_tensor(x)`, `cupy.asarray(x)`.
+
+    `stream` is where its owner's work on it is queued; None for memory of fastopt's own. Where
+    nothing orders the owner's reuse of the memory after that stream, it is `borrowed`.
+    """
+
+    __slots__ = ("borrowed", "footprint", "memory", "owner", "stream")
+
+    def __init__(
+        self,
+        footprint: np.ndarray,
+        memory: "DeviceMemory",
+        owner: Any,
+        stream: int | None = None,
+        borrowed: bool = False,
+    ) -> None:
+        self.footprint, self.memory, self.owner = footprint, memory, owner
+        self.stream, self.borrowed = stream, borrowed
+
+    shape = property(lambda self: self.footprint.shape)
+    strides = property(lambda self: self.footprint.strides)
+    dtype = property(lambda self: self.footprint.dtype)
+    ndim = property(lambda self: self.footprint.ndim)
+    size = property(lambda self: self.footprint.size)
+    nbytes = property(lambda self: self.footprint.nbytes)
+
+    @property
+    def address(self) -> int:
+        return self.footprint.ctypes.data
+
+    def viewed_as(self, footprint: np.ndarray) -> "DeviceArray":
+        return DeviceArray(footprint, self.memory, self.owner, self.stream, self.borrowed)
+
+    def transpose(self, axes: tuple[int, ...]) -> "DeviceArray":
+        return self.viewed_as(self.footprint.transpose(axes))
+
+    def reshape(self, shape: Any) -> "DeviceArray":
+        return self.viewed_as(self.footprint.reshape(shape, copy=False))
+
+    def view(self, dtype: np.dtype) -> "DeviceArray":
+        return self.viewed_as(self.footprint.view(dtype))
+
+    def __len__(self) -> int:
+        return len(self.footprint)
+
+    def __getitem__(self, index: Any) -> "DeviceArray":
+        parts = index if isinstance(index, tuple) else (index,)
+        for part in parts:
+            if isinstance(part, bool) or not (
+                part is ... or isinstance(part, int | np.integer | slice)
+            ):
+                raise TypeError(f"a device array takes only integers and slices, not {part!r}")
+        # With an ellipsis, NumPy gives a view even of one element.
+        return self.viewed_as(self.footprint[parts if ... in parts else (*parts, ...)])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(f"an array on {self.memory} reaches the host only as a copy")
+        return np.asarray(self.memory.take(self), dtype)
+
+    def __float__(self) -> float:
+        return float(self.memory.take(self).item())
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if isinstance(self.owner, Allocation):
+            self.owner.shared = True
+        stream = self.stream or DEFAULT_STREAM
+        with self.memory.queue.on((stream,)):  # which puts that stream behind the last step
+            return {
+                "version": 3,
+                "data": (self.address if self.size else 0, not self.footprint.flags.writeable),
+                "shape": self.shape,
+                "strides": None if self.footprint.flags.c_contiguous else self.strides,
+                "typestr": self.dtype.str,
+                "stream": stream,
+            }
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} array of shape {self.shape} on {self.memory}>"

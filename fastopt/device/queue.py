@@ -1,0 +1,201 @@
+"""Orders all of fastopt's work on one device, whichever streams it runs on."""
+
+import ctypes
+import os
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from .driver import DEFAULT_STREAM, Driver
+
+# A host that is this far ahead of the device waits, rather than pin memory without end.
+_MOST_PINNED = 64 << 20
+_SMALLEST_BUFFER, _SLAB = 256, 1 << 20
+MOST_STAGED = 4 << 20  # bytes in one upload that does not wait
+
+
+class Transfer:
+    """A pinned buffer and its event, lent until the device has passed that event."""
+
+    __slots__ = ("_queue", "address", "data", "event", "kept", "length", "size")
+
+    def __init__(self, queue: "Queue", size: int, address: int, event: Any) -> None:
+        self._queue, self.size, self.address, self.event = queue, size, address, event
+        self.length = 0  # of what the device writes to the buffer
+        self.kept: Any = None
+        self.data: bytes | None = None
+
+    def is_ready(self) -> bool:
+        return self.data is not None or self._queue.collect(self, wait=False)
+
+    def result(self) -> bytes:
+        if self.data is None:
+            self._queue.collect(self, wait=True)
+        return self.data or b""
+
+
+class Queue:
+    """Work goes inside `with queue.on(streams) as stream`. It runs on the first of those streams,
+    after what is on any of them and after all earlier work of this queue, and before what comes
+    later on any of them."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._streams: Sequence[int] = ()
+        self._stream, self._depth = DEFAULT_STREAM, 0
+        self._kernels: dict[Hashable, Any] = {}
+        self._released: list[tuple[int, bool]] = []
+        self._in_flight: deque[Transfer] = deque()
+        self._spare: dict[int, list[tuple[int, Any]]] = defaultdict(list)
+        self._pinned = 0
+        self._tail, self._joint = self._call(driver.new_event), self._call(driver.new_event)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.driver.enter()
+        try:
+            return function(*arguments)
+        finally:
+            self.driver.leave()
+
+    def refuse_capture(self, stream: int) -> None:
+        if stream != DEFAULT_STREAM and self._call(self.driver.is_capturing, stream):
+            raise RuntimeError(
+                "a fastopt step cannot be captured in a CUDA graph, whose replays would keep this "
+                "step's rate and report no bad gradient: call it outside the capture"
+            )
+
+    def on(self, streams: Sequence[int] = ()) -> "_Turn":
+        return _Turn(self, streams or (DEFAULT_STREAM,))
+
+    def begin(self, streams: Sequence[int]) -> int:
+        """A turn within a turn is part of the outer one."""
+        for stream in streams:
+            self.refuse_capture(stream)
+        driver = self.driver
+        self._lock.acquire()
+        self._depth += 1
+        try:
+            if self._depth == 1:
+                driver.enter()
+                if streams[0] != self._stream:
+                    driver.follow(streams[0], self._tail)
+                self._streams, self._stream = streams, streams[0]
+                for other in streams[1:]:
+                    driver.record(self._joint, other)
+                    driver.follow(self._stream, self._joint)
+        except BaseException:
+            self.end()
+            raise
+        return self._stream
+
+    def end(self) -> None:
+        driver = self.driver
+        try:
+            if self._depth == 1:
+                try:
+                    while self._released:
+                        address, shared = self._released.pop()
+                        if shared:
+                            driver.wait_for_all()
+                        driver.free(address, self._stream)
+                    driver.record(self._tail, self._stream)
+                    for other in self._streams[1:]:
+                        driver.follow(other, self._tail)
+                finally:
+                    driver.leave()
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def release(self, address: int, shared: bool) -> None:
+        """Free an allocation after all work so far. Others' streams may use one that is `shared`."""
+        if os.getpid() == self._process:  # a forked child must not touch the parent's context
+            self._released.append((address, shared))
+            # The garbage collector calls this from any thread, so it must never wait for a turn.
+            if self._lock.acquire(blocking=False):
+                try:
+                    with self.on():
+                        pass  # every turn ends by freeing
+                finally:
+                    self._lock.release()
+
+    def wait(self) -> None:
+        self._call(self.driver.wait, self._tail)
+
+    def kernel(self, key: Hashable, name: str, build: Callable[[], Any], lasting: bool) -> Any:
+        if key not in self._kernels:
+            self._kernels[key] = self._call(self.driver.load, name, build, lasting)
+        return self._kernels[key]
+
+    def upload(self, target: int, source: int, nbytes: int) -> None:
+        """Within a turn: copy from the host, whose memory may change as soon as this returns."""
+        if nbytes > MOST_STAGED:
+            self.driver.copy(target, source, nbytes, self._stream)
+            self.driver.record(self._joint, self._stream)
+            self.driver.wait(self._joint)
+            return
+        transfer = self._lend(nbytes)
+        ctypes.memmove(transfer.address, source, nbytes)
+        self.driver.copy(target, transfer.address, nbytes, self._stream)
+        self._send(transfer)
+
+    def fetch(self, source: int, nbytes: int) -> Transfer:
+        """Within a turn: copy a few bytes to the host, without waiting for them."""
+        transfer = self._lend(nbytes)
+        transfer.length = nbytes
+        self.driver.copy(transfer.address, source, nbytes, self._stream)
+        self._send(transfer)
+        return transfer
+
+    def keep(self, owners: Any) -> None:
+        """Within a turn: keep objects alive until the work so far is done."""
+        transfer = self._lend(0)
+        transfer.kept = owners
+        self._send(transfer)
+
+    def _lend(self, nbytes: int) -> Transfer:
+        in_flight, size = self._in_flight, max(1 << (nbytes - 1).bit_length(), _SMALLEST_BUFFER)
+        spare = self._spare[size]
+        while in_flight and (
+            in_flight[0].data is not None
+            or self.collect(in_flight[0], wait=not spare and self._pinned > _MOST_PINNED)
+        ):
+            in_flight.popleft()
+        if not spare:
+            slab = max(size, min(_SLAB, 256 * size))
+            start = self.driver.allocate_pinned(slab)
+            self._pinned += slab
+            spare += [(at, self.driver.new_event()) for at in range(start, start + slab, size)]
+        return Transfer(self, size, *spare.pop())
+
+    def _send(self, transfer: Transfer) -> None:
+        self.driver.record(transfer.event, self._stream)
+        self._in_flight.append(transfer)
+
+    def collect(self, transfer: Transfer, wait: bool) -> bool:
+        """Take a transfer's result and its buffer back, if the device is done with them."""
+        if wait:
+            self._call(self.driver.wait, transfer.event)
+        with self._lock:
+            if transfer.data is None:
+                if not wait and not self.driver.has_passed(transfer.event):
+                    return False
+                transfer.data = ctypes.string_at(transfer.address, transfer.length)
+                transfer.kept = None
+                self._spare[transfer.size].append((transfer.address, transfer.event))
+        return True
+
+
+class _Turn:
+    __slots__ = ("_queue", "_streams")
+
+    def __init__(self, queue: Queue, streams: Sequence[int]) -> None:
+        self._queue, self._streams = queue, streams
+
+    def __enter__(self) -> int:
+        return self._queue.begin(self._streams)
+
+    def __exit__(self, *exception: object) -> None:
+        self._queue.end()

@@ -1,0 +1,76 @@
+"""Tests in this folder need a GPU, or else NUMBA_ENABLE_CUDASIM=1 (see ../test_cuda_simulator.py)."""
+
+import math
+import os
+import threading
+
+import numpy as np
+import pytest
+from table import normal
+
+import fastopt
+from fastopt.rules import State, custom
+
+SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+on_device = [] if SIMULATED else [pytest.mark.gpu]
+
+# Whole tiles and a ragged tail; on a GPU, in several blocks.
+SHAPE = (2, 131) if SIMULATED else (3, 9001)
+
+if SIMULATED:
+    from numba.cuda.simulator.kernel import BlockThread
+
+    def is_alive(thread):
+        """The simulator polls this without rest, which takes the GIL from the threads at work."""
+        if not thread.syncthreads_blocked:
+            thread.join(2e-4)
+        return threading.Thread.is_alive(thread)
+
+    BlockThread.is_alive = is_alive
+
+
+@custom(State("m", signed=True), State("s", signed=False))
+def AdaBelief(w, g, m, s, t, lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-16):
+    m = beta1 * m + (1 - beta1) * g
+    s = beta2 * s + (1 - beta2) * (g - m) ** 2 + eps
+    return lr * m / (1 - beta1**t) / (math.sqrt(s / (1 - beta2**t)) + eps), m, s
+
+
+@custom(State("last", signed=True))
+def Wary(w, g, last, lr=0.1):
+    """It divides zero by zero on the elements that pad a ragged tail, which is no bad gradient."""
+    damping = math.exp(-abs(last)) if g * last < 0 else 1.0
+    return lr * damping * g / abs(g), g
+
+
+OWN_RULES = {"AdaBelief": AdaBelief(), "Wary": Wary()}
+
+
+def memory():
+    fastopt.backends.load("cuda")
+    from fastopt.device import current_memory
+
+    return current_memory()
+
+
+def upload(values):
+    return memory().upload(np.asarray(values))
+
+
+def random(shape, dtype=np.float32, seed=0):
+    return upload(normal(shape, dtype, seed))
+
+
+def train(rule, storage, shape=SHAPE, steps=2, **options):
+    weight_dtype, grad_dtype, storage_options = storage
+    opt = fastopt.Optimizer(random(shape, weight_dtype), rule, **storage_options, **options)
+    for step in range(steps):
+        opt.step(random(shape, grad_dtype, seed=step + 1))
+    return opt
+
+
+@pytest.fixture(autouse=True)
+def no_simulated_probe(request, monkeypatch):
+    """In the simulator, a probe takes several times as long as the steps that a test compares."""
+    if SIMULATED and "probe" not in request.node.name:
+        monkeypatch.setattr(fastopt.dispatch, "probe", lambda *arguments: None)
