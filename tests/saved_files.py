@@ -9,6 +9,7 @@ import numpy as np
 from table import FORMATS
 
 import fastopt
+from fastopt import checkpoint
 from fastopt.schedules import Performance, Warmup
 from fastopt.tensorfile import VERSION
 
@@ -38,9 +39,17 @@ def run(storage):
     return opt
 
 
+def meaning(opt):
+    """Some of the values that the stored bits stand for. Each file records them when written."""
+    decoded = [opt.read_master()["matrix"], opt.ema["matrix"]]
+    decoded += [opt._store.read_state(0, name) for name in ("exp_avg", "exp_avg_sq")]
+    return [array.flat[::7].tolist() for array in decoded]
+
+
 if __name__ == "__main__":
     for name in FORMATS:
         path = FOLDER / f"v{VERSION}" / f"{name}.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
-            run(name).save(path)
+            opt = run(name)
+            checkpoint.save(opt, path, meaning=meaning(opt))
