@@ -64,8 +64,7 @@ class Optimizer:
             groups = self._groups
             if groups.schedules or groups.entries != groups.seen:
                 self._refresh()
-            key = (grad_scale, zero_grads, threads.limit)
-            if key != self._extras_key:
+            if (grad_scale, zero_grads, threads.limit) != self._extras_key:
                 self._extras = extras = self._settings.extras(grad_scale, zero_grads)
                 self._extras_key = (extras.grad_scale, zero_grads, threads.limit)
             return self._dispatcher.step(

@@ -1,0 +1,53 @@
+# Each target installs what it needs into .venv. It needs Python 3.11 or later and a C compiler.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc binding -type f)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-slow test-c lint bench gpu clean
+
+demo: $(VENV)/installed-plot
+	$(BIN)/fastopt demo
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -m "slow and not gpu"
+
+# Also needs clang, qemu-user and an AArch64 cross compiler: .ci/run names the Debian packages.
+test-c: $(VENV)/installed-test
+	$(MAKE) -C tests/c -j$(shell getconf _NPROCESSORS_ONLN) PYTHON=$(CURDIR)/$(BIN)/python
+
+lint: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Rewrites the table and the chart in docs/performance.md. Let nothing else run meanwhile.
+bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
+	mkdir -p build
+	$(BIN)/pytest bench/test_cases.py --benchmark-quiet --benchmark-json=build/bench.json
+	$(BIN)/python -m bench.report build/bench.json --docs
+	$(BIN)/python -m bench.torch_loop
+
+gpu: $(VENV)/installed-gpu
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m bench.gpu
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info fastopt/*.so fastopt/include fastopt/lib
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# It looks at the installed torch while it builds.
+$(VENV)/installed-deepspeed: | $(VENV)/installed-bench
+	$(BIN)/python -m pip install --quiet --no-build-isolation deepspeed
+	touch $@

@@ -1,0 +1,100 @@
+"""Turns pytest-benchmark's results into a table, and with --docs into the manual's table and chart."""
+
+import argparse
+import json
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from fastopt import backends, threads
+
+DOCS = Path(__file__).parent.parent / "docs"
+PACKAGES = (
+    "numpy",
+    "numba",
+    "torch",
+    "deepspeed",
+    "optax",
+    "bitsandbytes",
+    "torchao",
+    "fbgemm-gpu-cpu",
+)
+FLOOR_TARGET = 0.95  # for case 3
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def row(result: dict) -> list[str]:
+    info, ours = result["extra_info"], result["stats"]["median"]
+    peers = dict(info["others"])
+    floor = peers.pop("floor", None)
+    fastest = min(peers, key=peers.get, default=None)
+    ratio, target = peers[fastest] / ours if fastest else None, info["target"]
+    missed = bool(ratio and target and ratio < target)
+    below_floor = info["number"] == 3 and floor / ours < FLOOR_TARGET
+    return [
+        str(info["number"]),
+        info["title"],
+        duration(ours),
+        duration(info["p99"]),
+        f"{fastest}, {duration(peers[fastest])}" if fastest else "none",
+        f"**{ratio:.3g}x**" if ratio else "",
+        f"{target:g}x" + ", missed" * missed if target and ratio else "",
+        f"{floor / ours:.0%}" + ", missed" * below_floor if floor else "",
+    ]
+
+
+def table(results: dict) -> str:
+    head = ["#", "Case", "Median", "p99", "Fastest peer", "Ratio", "Target", "Of the floor"]
+    rows = [head, ["---"] * len(head), *map(row, results["benchmarks"])]
+    machine = f"{results['machine_info']['cpu']['brand_raw']}, {threads.limit} threads, {backends.load('c').describe()}"
+    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows) + f"\n\n{machine}; {versions}.\n"
+
+
+def chart(results: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for result in results["benchmarks"]:
+        info = result["extra_info"]
+        times = {"fastopt": result["stats"]["median"], **info["others"]} if info["size"] else {}
+        for name, seconds in times.items():
+            curves.setdefault(name, []).append((info["size"], seconds / info["size"] * 1e9))
+    styles = {
+        "fastopt": {"color": "black", "linewidth": 2.5},
+        "floor": {"color": "grey", "linestyle": "--"},
+    }
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for name, points in curves.items():
+        axes.loglog(
+            *zip(*points, strict=True), marker="o", markersize=4, label=name, **styles.get(name, {})
+        )
+    axes.set(
+        title="One float32 AdamW step (lower is better)", xlabel="weights", ylabel="ns per weight"
+    )
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--docs", action="store_true")
+    arguments = parser.parse_args()
+    results = json.loads(arguments.results.read_text())
+    text = table(results)
+    print(text)
+    if arguments.docs:
+        page = DOCS / "performance.md"
+        between_marks = r"(?s)(?<=<!-- table -->\n).*(?=<!-- end of table -->)"
+        page.write_text(re.sub(between_marks, f"\n{text}\n", page.read_text()))
+        chart(results, DOCS / "performance.png")
+
+
+if __name__ == "__main__":
+    main()
