@@ -61,15 +61,23 @@ class ParamGroups:
 
     def apply_edits(self, refit: Callable[[list[GroupOptions]], None]) -> None:
         """`refit` adapts the state to the new options, or raises and changes nothing."""
+        self._apply_rates()
+        if not self.edited():
+            return
         if len(self.entries) != len(self.seen) or any(
             entry.get("params") is not seen["params"]
             for entry, seen in zip(self.entries, self.seen, strict=True)
         ):
             raise ValueError("param_groups' options can be edited, but not its groups or params")
-        if not self._apply_rates():
-            options = [self.parse(entry) for entry in self.entries]
-            refit(options)
-            self.adopt(options)
+        options = [self.parse(entry) for entry in self.entries]
+        refit(options)
+        self.adopt(options)
+
+    def edited(self) -> bool:
+        try:
+            return self.entries != self.seen
+        except ValueError:  # an array was put in, and has no single truth value
+            return True
 
     def adopt(self, options: list[GroupOptions]) -> None:
         self.options = options
@@ -77,14 +85,18 @@ class ParamGroups:
             group.set_rule(new.rule, new.ema_decay)
         self._accept()
 
-    def _apply_rates(self) -> bool:
+    def set_rate(self, lr: validation.Rate) -> None:
+        for entry in self.entries:
+            entry["lr"] = lr
+        self._apply_rates()
+
+    def _apply_rates(self) -> None:
         """The quick way, for a caller who sets a new rate at every step."""
-        for group, entry, seen in zip(self.groups, self.entries, self.seen, strict=True):
+        for group, entry, seen in zip(self.groups, self.entries, self.seen, strict=False):
             lr = entry.get("lr")
-            if type(lr) is float and type(seen["lr"]) is float:
-                group.set_lr(validation.amount("lr", lr))
-                seen["lr"] = lr
-        return self.entries == self.seen
+            if isinstance(lr, float) and type(seen["lr"]) is float:
+                entry["lr"] = seen["lr"] = validation.amount("lr", lr)
+                group.set_lr(seen["lr"])
 
     def follow_schedules(self, steps_taken: int) -> None:
         for group, schedule in self.schedules:

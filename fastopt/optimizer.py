@@ -61,15 +61,17 @@ class Optimizer:
         updated weights in any float type.
         """
         with self._lock:
-            groups = self._groups
-            if groups.schedules or groups.entries != groups.seen:
+            groups, store = self._groups, self._store
+            if groups.schedules or groups.edited():
                 self._refresh()
             if (grad_scale, zero_grads, threads.limit) != self._extras_key:
                 self._extras = extras = self._settings.extras(grad_scale, zero_grads)
                 self._extras_key = (extras.grad_scale, zero_grads, threads.limit)
-            return self._dispatcher.step(
-                self._call(grads, copy_to), self._store.states, self._extras
-            )
+            if copy_to is None and self._structure.single:  # a tenth of a small step's time
+                return self._dispatcher.step(
+                    (store.sources, [grads], []), store.states, self._extras
+                )
+            return self._dispatcher.step(self._call(grads, copy_to), store.states, self._extras)
 
     @contextmanager
     def begin_step(
@@ -127,7 +129,7 @@ class Optimizer:
     def _refresh(self) -> None:
         """Take in edits to `param_groups`, and the schedules' rates for the next step."""
         groups = self._groups
-        if groups.entries != groups.seen:
+        if groups.edited():
             groups.apply_edits(self._refit)
         if groups.schedules:
             groups.follow_schedules(self._dispatcher.steps_expected)
@@ -167,9 +169,8 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        lr = validation.rate("lr", lr)
-        for entry in self._groups.entries:
-            entry["lr"] = lr
+        with self._lock:
+            self._groups.set_rate(validation.rate("lr", lr))
 
     @property
     def ema(self) -> Any:

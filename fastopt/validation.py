@@ -13,8 +13,6 @@ Rate = float | Callable[[int], float]
 
 
 def number(name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
     if not isinstance(value, bool | np.bool_ | str | bytes):
         try:
             return float(value)
@@ -25,7 +23,7 @@ def number(name: str, value: Any) -> float:
 
 def _ranged(accepts: Callable[[float], bool], wanted: str) -> Callable[[str, Any], float]:
     def check(name: str, value: Any) -> float:
-        result = number(name, value)
+        result = value if type(value) is float else number(name, value)
         if not accepts(result):
             raise ValueError(f"{name} must be {wanted}, not {value!r}")
         return result

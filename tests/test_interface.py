@@ -70,6 +70,13 @@ class TestGroups:
         assert opt.step(ones()).step == opt.state_dict()["state"]["0"]["step"] == 2**53 + 1
 
 
+def test_an_edit_may_bring_numpy_values():
+    opt = fastopt.Adam(ones())
+    opt.param_groups[0].update(lr=np.float32(0.5), betas=np.array([0.5, 0.25]))
+    assert opt.step(ones()).lr == 0.5
+    assert opt.param_groups[0]["betas"] == (0.5, 0.25)
+
+
 @pytest.mark.parametrize(
     ("edit", "error", "message"),
     [
