@@ -24,6 +24,8 @@ typedef struct {
     const npy_intp *shape, *strides;
     int ndim, flags;
     bool moved;
+    PyTypeObject *type; /* of the arrays that it accepts */
+    int device;
 } entry;
 
 typedef struct {
@@ -48,9 +50,16 @@ static extent extent_of(PyArrayObject *array) {
 }
 
 /* remember([(dense array, slot address, flags, present), ...]) -> binding
- * An array that is not present only shows what a later one must look like. */
-static PyObject *remember(PyObject *module, PyObject *operands) {
+ * An array that is not present only shows what a later one must look like.
+ *
+ * remember(operands, device, type) is for a CUDA device. Arrays of `type` stand for its memory, and
+ * are never read. That type must outlive the binding. */
+static PyObject *remember(PyObject *module, PyObject *args) {
     (void)module;
+    PyObject *operands;
+    int device = ON_HOST;
+    PyTypeObject *type = &PyArray_Type;
+    if (!PyArg_ParseTuple(args, "O|iO!", &operands, &device, &PyType_Type, &type)) return NULL;
     meet_torch();
     Py_ssize_t count = PyList_Size(operands);
     if (count < 0) return NULL;
@@ -91,7 +100,9 @@ static PyObject *remember(PyObject *module, PyObject *operands) {
                                        next + ndim,
                                        ndim,
                                        flags,
-                                       false};
+                                       false,
+                                       type,
+                                       device};
         next += 2 * ndim;
     }
     return capsule;
@@ -101,7 +112,7 @@ fail:
 }
 
 static bool matches(const entry *e, PyObject *object) {
-    if (!PyArray_CheckExact(object)) return false;
+    if (!Py_IS_TYPE(object, e->type)) return false;
     PyArrayObject *array = (PyArrayObject *)object;
     int needed = NPY_ARRAY_ALIGNED | (e->flags & WRITTEN ? NPY_ARRAY_WRITEABLE : 0);
     if (PyArray_NDIM(array) != e->ndim || !PyArray_CHKFLAGS(array, needed)) return false;
@@ -121,17 +132,21 @@ static bool matches(const entry *e, PyObject *object) {
 
 static int dlpack_code(const PyArray_Descr *dtype) {
     switch (dtype->kind) {
-    case 'i': return DLPACK_INT;
-    case 'u': return DLPACK_UINT;
-    case 'f': return DLPACK_FLOAT;
-    default: return DLPACK_BFLOAT; /* the one other type that Python lets through */
+    case 'i':
+        return DLPACK_INT;
+    case 'u':
+        return DLPACK_UINT;
+    case 'f':
+        return DLPACK_FLOAT;
+    default:
+        return DLPACK_BFLOAT; /* the one other type that Python lets through */
     }
 }
 
 static bool locate_tensor(const entry *e, PyObject *object, extent *bytes) {
     dlpack_tensor t;
     int64_t size;
-    if (e->flags & ANY_LENGTH || !describe_tensor(object, &t, &size)) return false;
+    if (e->flags & ANY_LENGTH || !describe_tensor(object, e->device, &t, &size)) return false;
     PyArray_Descr *dtype = (PyArray_Descr *)e->dtype;
     npy_intp itemsize = PyDataType_ELSIZE(dtype);
     if (t.ndim != e->ndim || t.code != dlpack_code(dtype) || t.bits != 8 * itemsize) return false;
@@ -222,7 +237,7 @@ static PyObject *rebind(PyObject *module, PyObject *const *args, Py_ssize_t coun
 }
 
 static PyMethodDef methods[] = {
-    {"remember", remember, METH_O, NULL},
+    {"remember", remember, METH_VARARGS, NULL},
     {"rebind", (PyCFunction)(void (*)(void))rebind, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -5,7 +5,8 @@
 #include <Python.h>
 #include <stdbool.h>
 
-enum { DLPACK_CPU = 1 };
+enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };
+enum { ON_HOST = -1 }; /* in the place of a CUDA device's number */
 enum { DLPACK_INT = 0, DLPACK_UINT = 1, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
 
 typedef struct {
@@ -54,11 +55,13 @@ static bool is_negated(PyObject *object) {
     return negated;
 }
 
-/* Whether `object` is a plain tensor in host memory. If so, `out` and `size` describe it. */
-static bool describe_tensor(PyObject *object, dlpack_tensor *out, int64_t *size) {
+/* Whether `object` is a plain tensor on `device`. If so, `out` and `size` describe it. */
+static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out, int64_t *size) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (!exchange || (type != tensor_type && type != parameter_type)) return false;
-    bool plain = exchange->describe(object, out) == 0 && out->device_type == DLPACK_CPU;
+    bool plain = exchange->describe(object, out) == 0 &&
+                 (device == ON_HOST ? out->device_type == DLPACK_CPU
+                                    : out->device_type == DLPACK_CUDA && out->device_id == device);
     *size = 1;
     for (int axis = 0; plain && axis < out->ndim; axis++) *size *= out->shape[axis];
     if (plain && (out->data || *size == 0) && !(*size == 1 && is_negated(object))) return true;
