@@ -168,11 +168,13 @@ def measure(case: Case, seconds: float) -> tuple[float, float]:
     end = time.perf_counter() + seconds
     while len(times[0]) < WARM_UP + FEWEST_STEPS or time.perf_counter() < end:
         for model, step, own in zip(models, steps, times, strict=True):
-            model().backward()
+            loss = model()
+            loss.backward()
             start = time.perf_counter()
             step()
             own.append(time.perf_counter() - start)
             model.zero_grad()
+            del loss
         if len(times[0]) == 1:  # later on, two runs of a deep network drift apart by rounding
             torch.testing.assert_close(*(list(model.parameters()) for model in models))
     return statistics.median(times[0][WARM_UP:]), statistics.median(times[1][WARM_UP:])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -38,10 +39,12 @@ class Counters:
         self.clocks = arrays.writable(words, "the clocks").view(CLOCK)
         fields = {"step": words[::2], "mu_product": words.view(torch.float64)[1::2]}
         self._keys = list(fields) if keeps_product else ["step"]
-        self._pairs = []
+        self._pairs: list[tuple[Any, Any]] = []
         for key in self._keys:
             counts = torch.stack([state[key] for state in states]).to(device)
-            self._pairs.append((counts, fields[key]))
+            pair = counts, fields[key]
+            # NumPy copies a few numbers ten times as fast.
+            self._pairs.append((pair[0].numpy(), pair[1].numpy()) if counts.is_cpu else pair)
             for state, count in zip(states, counts, strict=True):
                 state[key] = count
         self._addresses = self._addresses_in(states)
@@ -54,12 +57,12 @@ class Counters:
 
     def around(self, step: Callable[[], StepInfo]) -> StepInfo:
         for counts, field in self._pairs:
-            field.copy_(counts)
+            field[...] = counts
         try:
             return step()
         finally:
             for counts, field in self._pairs:
-                counts.copy_(field)
+                counts[...] = field
 
 
 class Batch:
@@ -71,7 +74,12 @@ class Batch:
         self._params = [member.param for member in members]
         self._wrapped = any(map(tensors.is_wrapped, self._params))
         forms = [StateForm(x.param, x.label, x.options) for x in members]
-        self._layouts, self._keys = [x.layout for x in forms], [x.keys for x in forms]
+        self._layouts = [form.layout for form in forms]
+        self._slots = [
+            (index, key, spec)
+            for index, form in enumerate(forms)
+            for key, spec in zip(form.keys, form.layout.values(), strict=True)
+        ]
 
         states = [state.setdefault(param, {}) for param in self._params]
         for form, own in zip(forms, states, strict=True):
@@ -123,17 +131,14 @@ class Batch:
         )
 
     def _call(self, grads: list[Any], state: Mapping[Tensor, Any]) -> Call | None:
-        states: list[Any] = list(map(state.get, self._params))
+        # Hashing a tensor is a Python call, which the usual order of the keys makes needless.
+        in_order = len(state) == len(self._params) and all(map(is_, state, self._params))
+        states: list[Any] = list(state.values() if in_order else map(state.get, self._params))
         if not self._counters.are_in(states):
             return None
         if not self._wrapped:
-            held = [own[key] for own, keys in zip(states, self._keys, strict=True) for key in keys]
-            return self._params, grads, [], held
-        held = [
-            unwrap(key, own[key], spec)
-            for own, keys, layout in zip(states, self._keys, self._layouts, strict=True)
-            for key, spec in zip(keys, layout.values(), strict=True)
-        ]
+            return self._params, grads, [], [states[i][key] for i, key, _ in self._slots]
+        held = [unwrap(key, states[i][key], spec) for i, key, spec in self._slots]
         return list(map(tensors.plain, self._params)), grads, [], held
 
     def _views(self, call: Call) -> States | None:

@@ -95,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._stepper.lock, torch.no_grad():
+        with self._stepper.lock:
             self.last_step = None
             # A GradScaler sets these two for the length of the call.
             scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)

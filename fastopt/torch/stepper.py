@@ -5,6 +5,7 @@ Callers edit both freely, so everything here is a cache that each step checks ag
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -91,16 +92,19 @@ class Stepper:
 
     def _follow(self, param_groups: TorchGroups) -> None:
         """Take in edits to the groups."""
-        params = [param for group in param_groups for param in group["params"]]
-        sizes = [len(group["params"]) for group in param_groups]
-        if sizes != self._sizes or not all(map(is_, params, self._params)):
+        lists = [group["params"] for group in param_groups]
+        sizes = list(map(len, lists))
+        if sizes != self._sizes or not all(map(is_, chain(*lists), self._params)):
+            params = list(chain(*lists))
             self._groups = parse_groups(param_groups, self._rule, self._settings)
             self._norm = SharedNorm(params, self._partition)
             self._params, self._sizes, self._fitted = params, sizes, False
             self._wrapped = any(map(tensors.is_wrapped, params))
         groups = self._groups
         for entry, group in zip(groups.entries, param_groups, strict=True):
-            entry.update({key: group[key] for key in self._keys if key in group})
+            for key in self._keys:
+                if key in group:
+                    entry[key] = group[key]
             if type(entry["lr"]) is not float:
                 entry["lr"] = validation.number("lr", entry["lr"])
         if groups.entries != groups.seen:
@@ -160,6 +164,7 @@ class Stepper:
             steps.append(step)
         return steps
 
+    @torch.no_grad()
     def _fit(self, param_groups: TorchGroups, state: TorchState) -> None:
         """As in torch, a parameter gets its state with its first gradient."""
         self._fitted, self._idle = False, []

@@ -1,4 +1,4 @@
-"""Torch's kinds of tensor, as the plain real ones that the core takes. Call these under no_grad."""
+"""Torch's kinds of tensor, as the plain real ones that the core takes."""
 
 from typing import Any
 
@@ -22,8 +22,8 @@ def is_wrapped(tensor: Tensor) -> bool:
 def plain(tensor: Tensor) -> Tensor:
     """This rank's shard, with each complex number as a pair of reals. It shares their memory."""
     if isinstance(tensor, DTensor):
-        tensor = tensor.to_local()
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        tensor = tensor._local_tensor  # to_local() would put a node in autograd's graph
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
 
 
 def weights_of(param: Tensor, label: str) -> Array:
@@ -38,6 +38,8 @@ def gradient_of(param: Tensor, lazy_rows: bool) -> Tensor | Rows | None:
     grad = param.grad
     if grad is None:
         return None
+    if grad.requires_grad:
+        grad = grad.detach()
     if isinstance(grad, DTensor) and isinstance(param, DTensor):
         if grad.placements != param.placements:  # a partial sum, under tensor parallelism
             grad = grad.redistribute(placements=param.placements)
