@@ -36,12 +36,19 @@ def write_cffi_module(path: Path) -> None:
 class BuildLibrary(build_ext):
     def run(self) -> None:
         # Taken now, because setuptools clears `inplace` while it builds.
-        self.package_folder = Path(self.get_ext_fullpath(native.name)).parent
+        modules = [Path(self.get_ext_fullpath(module.name)) for module in self.extensions]
+        is_developer_build = self.inplace and not self.editable_mode
+        self.package_folder = modules[0].parent
+        self.archive = self.package_folder / "lib/libfastopt.a"
         self.force = True
         try:
             super().run()
         except (BaseError, CCompilerError) as error:
+            if is_developer_build:
+                raise
             self.warn(f"fastopt's C backend was not built, so steps will use Numba: {error}")
+            for stale in (*modules, self.archive):  # an earlier build's may not match these sources
+                stale.unlink(missing_ok=True)
             self.extensions = []
 
     def build_extensions(self) -> None:
@@ -50,7 +57,8 @@ class BuildLibrary(build_ext):
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, SOURCES))
-        self.compiler.create_static_lib(objects, "fastopt", str(self.package_folder / "lib"))
+        self.archive.unlink(missing_ok=True)  # or ar would keep the objects of deleted sources
+        self.compiler.create_static_lib(objects, "fastopt", str(self.archive.parent))
         self.mkpath(str(self.package_folder / "include"))
         self.copy_file(str(HEADER), str(self.package_folder / "include"))
 
