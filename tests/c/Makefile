@@ -15,6 +15,9 @@ CONFIGS ?= gcc clang gcc-asan clang-asan clang-ubsan gcc-tsan clang-tsan \
 WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wstrict-prototypes -Wundef -Wvla \
             -Wformat=2 -Wwrite-strings -Wpointer-arith -Wimplicit-fallthrough
 SANITIZE := -O1 -g1 -fno-sanitize-recover=all -fsanitize
+# Unrolled and instrumented, one kernel file takes clang minutes.
+CLANG_ROLLED := clang -mllvm -pragma-unroll-threshold=0 -Wno-pass-failed \
+                -Wno-unused-command-line-argument
 QEMU_AARCH64 := qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu
 
 # A configuration has a compiler or borrows another's program. It may have a runner, and `only`
@@ -23,11 +26,11 @@ gcc.cc := gcc -Wlogical-op
 clang.cc := clang -Wshadow
 gcc-asan.cc := gcc $(SANITIZE)=address,undefined,float-cast-overflow
 # Apart, because clang 14 crashes on AVX-512 code under both.
-clang-asan.cc := clang $(SANITIZE)=address
-clang-ubsan.cc := clang $(SANITIZE)=undefined
+clang-asan.cc := $(CLANG_ROLLED) $(SANITIZE)=address
+clang-ubsan.cc := $(CLANG_ROLLED) $(SANITIZE)=undefined
 gcc-tsan.cc := gcc $(SANITIZE)=thread
 gcc-tsan.only := thread pool
-clang-tsan.cc := clang $(SANITIZE)=thread
+clang-tsan.cc := $(CLANG_ROLLED) $(SANITIZE)=thread
 clang-tsan.only := thread pool
 no-avx.program := gcc
 no-avx.runner := qemu-x86_64 -cpu qemu64
