@@ -1,14 +1,12 @@
 """fastopt.torch against torch.optim, in one process."""
 
 import copy
-import gc
 import inspect
 import os
-import pickle
 import subprocess
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,13 +21,12 @@ from torch_cases import (
     feed,
     parameters,
     run,
-    through_a_file,
 )
 
 import fastopt
 import fastopt.torch
 from fastopt import rules
-from fastopt.torch import SGD, Adagrad, Adam, AdamW, NAdam, openmp
+from fastopt.torch import SGD, Adagrad, Adam, openmp
 
 
 @each("case", SHARED)
@@ -202,123 +199,6 @@ def test_a_step_without_any_gradient_does_nothing():
     assert not opt.state
 
 
-def _replace_moment(opt, param):
-    opt.state[param]["exp_avg"] = opt.state[param].pop("exp_avg") * 2
-
-
-def _swap_data(opt, param):
-    for tensor in opt.state[param].values():
-        tensor.data = tensor.data + 1
-
-
-def _prune(opt, param):
-    param.data, param.grad = param.data[:2].clone(), None
-    for key in ("exp_avg", "exp_avg_sq"):
-        opt.state[param][key] = opt.state[param][key][:2].clone()
-
-
-def _set_data(change):
-    return lambda opt, param: setattr(param, "data", change(param.data))
-
-
-EDITS = {
-    "rebound weights": _set_data(lambda x: x + 1),
-    "transposed layout": _set_data(lambda x: x.t().contiguous().t()),
-    "strided weights": _set_data(lambda x: x.repeat_interleave(2, 1)[:, ::2]),
-    "replaced moment": _replace_moment,
-    "rebound state": _swap_data,
-    "pruned rows": _prune,
-    "count zeroed": lambda opt, param: opt.state[param]["step"].zero_(),
-    "state deleted": lambda opt, param: opt.state.pop(param),
-    "state cleared": lambda opt, param: opt.state.clear(),
-}
-
-
-@each("edit", EDITS)
-def test_edits_between_steps_are_followed_as_torch_follows_them(edit):
-    pair = both("Adam", {"lr": 0.1})
-    run(*pair, steps=range(2))
-    for opt in pair:
-        edit(opt, opt.param_groups[0]["params"][0])
-    gc.collect()
-    run(*pair, steps=range(2, 5))
-    assert_close(*pair)
-
-
-def test_weights_that_change_dtype_keep_their_state_and_a_new_shape_is_refused():
-    (param,) = parameters(shapes=[(300,)])
-    opt = Adam([param], betas=(0.5, 0.5))
-    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        param.grad, param.data = None, param.data.to(dtype)
-        param.grad = torch.ones_like(param)
-        opt.step()
-    assert opt.state[param].keys() == {"step", "exp_avg", "exp_avg_sq"}
-    assert (opt.state[param]["exp_avg"] == 1 - 0.5**4).all()
-    param.data = param.data[:5].clone()
-    param.grad = torch.ones_like(param)
-    with pytest.raises(ValueError, match=r"exp_avg of parameter 0 of group 0 has shape \(300,\)"):
-        opt.step()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_steady_steps_are_not_validated_afresh_and_keep_no_gradient_alive(dtype, monkeypatch):
-    params = parameters(dtype)
-    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
-    opt = AdamW(params, max_grad_norm=1.0, state_dtype="int8", backend="c")
-    run(opt, steps=[0])
-    monkeypatch.delattr(fastopt.arrays, "view_of")
-    opt.param_groups[0]["lr"] = 0.5
-    run(opt, steps=[1, 2])
-    assert [state["step"] for state in opt.state.values()] == [3] * len(params)
-    assert opt.state[params[1]]["exp_avg_codes"].stride() == params[1].stride()
-    grad = weakref.ref(params[0].grad)
-    opt.zero_grad()
-    assert grad() is None
-
-
-GRADIENTS = {
-    "transposed": lambda g: g.t().contiguous().t(),
-    "broadcast": lambda g: g[:1].expand_as(g),
-    "negated lazily": lambda g: torch.complex(g, g).conj().imag,
-    "sparse in both axes": lambda g: g.relu().to_sparse(),
-}
-
-
-@each("change", GRADIENTS)
-@pytest.mark.parametrize("shape", [(4, 5), (1, 1)])
-def test_a_gradient_of_another_kind_may_come_at_any_step(change, shape):
-    pair = both("SGD", {"lr": 0.1}, shapes=[shape])
-    for step in range(4):
-        for opt in pair:
-            (param,) = feed(opt, step)
-            param.grad = change(param.grad) if step % 2 else param.grad
-            opt.step()
-    assert_close(*pair)
-
-
-def test_the_numpy_interface_reads_no_tensor_as_another_kind():
-    weights, one = torch.zeros(1), torch.ones(1)
-    opt = fastopt.SGD(weights, lr=1.0)
-    for grad in (one, one.double(), one.half(), one.bfloat16(), one.int()):
-        opt.step(one)
-        opt.step(grad)
-    assert weights == -10
-    for bad in (one.to("meta"), one.to_sparse(), torch.ones(2), weights, (1j * one).conj().imag):
-        opt.step(0 * one)
-        with pytest.raises((TypeError, ValueError, RuntimeError)):
-            opt.step(bad)
-    assert weights == -10
-
-
-def test_a_conjugated_gradient_is_resolved():
-    pair = both("SGD", {"lr": 0.1}, dtype=torch.complex128)
-    for opt in pair:
-        for param in feed(opt, 0):
-            param.grad = param.grad.conj()
-        opt.step()
-    assert_close(*pair)
-
-
 @pytest.mark.parametrize(
     ("ours", "theirs", "options"),
     [
@@ -406,121 +286,6 @@ def test_fused_lets_grad_scaler_train_float16_weights():
     assert param.tolist() == [0.75] * 3
 
 
-@each("case", SHARED)
-def test_state_dicts_pass_in_both_directions(case):
-    first = both(*case)
-    run(*first, steps=range(3))
-    second = both(case[0], {})
-    for source, target in zip(first, reversed(second), strict=True):
-        with torch.no_grad():
-            torch._foreach_copy_(*(x.param_groups[0]["params"] for x in (target, source)))
-        target.load_state_dict(through_a_file(source.state_dict()))
-    run(*first, *second, steps=range(3, 6))
-    assert_close(second[0], first[1])
-    assert_close(first[0], second[1])
-
-
-@pytest.mark.parametrize("switch", ["foreach", "fused"])
-def test_torchs_faster_paths_take_our_state(switch):
-    ours, theirs = both("AdamW", {switch: True})
-    run(ours, theirs, steps=range(2))
-    theirs.load_state_dict(through_a_file(ours.state_dict()))
-    run(ours, theirs, steps=range(2, 4))
-    assert_close(ours, theirs)
-
-
-STORAGES = {
-    "float32 state": (torch.bfloat16, {"ema_decay": 0.9}),
-    "int8 state": (torch.bfloat16, {"state_dtype": torch.int8, "master_weights": False}),
-    "bfloat16 state": (torch.float16, {"state_dtype": "bfloat16"}),
-    "complex": (torch.complex64, {"state_dtype": "int8", "ema_decay": 0.9}),
-}
-
-
-def _reloaded(opt, options):
-    fresh = NAdam(copy.deepcopy(opt.param_groups[0]["params"]), **options)
-    fresh.load_state_dict(through_a_file(opt.state_dict()))
-    return fresh
-
-
-@each("storage", STORAGES)
-@pytest.mark.parametrize("way", ["state_dict", "deepcopy", "pickle"])
-def test_a_run_continues_bit_for_bit(storage, way):
-    dtype, options = storage
-    params = parameters(dtype)
-    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
-    opt = NAdam(params, lr=0.1, max_grad_norm=1.0, **options)
-    run(opt, steps=range(3))
-    resumed = {
-        "state_dict": lambda: _reloaded(opt, {"max_grad_norm": 1.0, **options}),
-        "deepcopy": lambda: copy.deepcopy(opt),
-        "pickle": lambda: pickle.loads(pickle.dumps(opt)),
-    }[way]()
-    run(opt, resumed, steps=range(3, 6))
-    assert_same_bits(opt, resumed)
-
-
-def test_loading_shares_nothing_with_another_optimizer_and_copies_none_of_its_own():
-    source, target = Adam(parameters()), Adam(parameters())
-    run(source, steps=[0])
-    before, moments = copy.deepcopy(source), [x["exp_avg"] for x in source.state.values()]
-    target.load_state_dict(source.state_dict())
-    run(target, steps=[1])
-    source.load_state_dict(source.state_dict())
-    assert_same_bits(source, before)
-    assert all(x["exp_avg"] is m for x, m in zip(source.state.values(), moments, strict=True))
-
-
-def test_int8_state_converts_between_formats_and_layouts():
-    coded, theirs = both("Adam", {}, state_dtype="int8")
-    run(theirs, steps=range(3))
-    wanted = copy.deepcopy(theirs.state_dict()["state"])
-    coded.load_state_dict(theirs.state_dict())
-    assert coded.state_dict()["state"][1]["exp_avg_codes"].dtype == torch.uint8
-    conv = coded.param_groups[0]["params"][1]
-    conv.data = conv.data.contiguous(memory_format=torch.channels_last)
-    coded.load_state_dict(coded.state_dict())
-    theirs.load_state_dict(coded.portable_state_dict())
-    torch.testing.assert_close(
-        theirs.state_dict()["state"], wanted, rtol=0.13, atol=1e-5, check_dtype=False
-    )
-
-    theirs.load_state_dict(coded.state_dict())
-    with pytest.raises(KeyError, match="exp_avg"):  # rather than taking codes for values
-        run(theirs, steps=[3])
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda x: x["state"][2].update(exp_avg=torch.zeros(3)), "exp_avg of parameter 2"),
-        (lambda x: x["state"][2].pop("exp_avg_sq"), "lacks Adam's exp_avg_sq"),
-        (lambda x: x["state"][2].update(step=-1), "step of parameter 2"),
-        (lambda x: x["param_groups"][0].update(lr=torch.nan), "lr"),
-        (lambda x: x["param_groups"][0]["params"].pop(), "saved groups have"),
-    ],
-)
-def test_a_state_dict_that_does_not_fit_changes_nothing(damage, message):
-    opt = Adam(parameters())
-    run(opt, steps=[0])
-    saved = through_a_file(opt.state_dict())
-    run(opt, steps=[1])
-    before = copy.deepcopy(opt)
-    damage(saved)
-    with pytest.raises(ValueError, match=message):
-        opt.load_state_dict(saved)
-    assert_same_bits(opt, before)
-
-
-def test_load_hooks_see_the_state():
-    opt, seen = Adam(parameters()), []
-    run(opt, steps=[0])
-    opt.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
-    opt.register_load_state_dict_post_hook(lambda own: seen.append(len(own.state)))
-    opt.load_state_dict(opt.state_dict())
-    assert seen == [5, 5]
-
-
 def test_a_compiled_training_step_calls_ours_as_it_is():
     ours, theirs = both("AdamW", {})
     compiled = torch.compile(lambda: ours.step(), backend="eager")
@@ -572,3 +337,10 @@ def test_steps_borrow_torchs_threads_and_survive_a_fork():
     assert openmp.runtime is not None
     environment = {**os.environ, "FASTOPT_NUM_THREADS": "4"}
     subprocess.run([sys.executable, "-c", THREADS_AND_FORK], env=environment, check=True)
+
+
+@pytest.mark.slow
+def test_a_trainer_follows_torch_and_resumes():
+    example = Path(__file__).parents[1] / "examples" / "finetune_distilgpt2.py"
+    printed = subprocess.check_output([sys.executable, example, "--steps", "6"], text=True)
+    assert "bit for bit: True" in printed

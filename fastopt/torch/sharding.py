@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from ..formats import BLOCK
 
@@ -21,10 +22,10 @@ def enclosing_zero() -> Any:
 
     It tells its local optimizers nothing of itself, and unaided each would clip by its own norm.
     """
-    module = sys.modules.get("torch.distributed.optim")
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     frame = inspect.currentframe()
     while module and frame:
-        if frame.f_code.co_name == "_init_local_optimizer":
+        if frame.f_globals is vars(module):
             caller = frame.f_locals.get("self")
             if isinstance(caller, module.ZeroRedundancyOptimizer):
                 return caller
@@ -71,7 +72,7 @@ class SharedNorm:
 
 def _summed(value: float, groups: Groups) -> float:
     for group in groups:
-        device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+        device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
         total = torch.tensor(value, dtype=torch.float64, device=device)
         dist.all_reduce(total, group=group)
         value = total.item()
@@ -79,10 +80,11 @@ def _summed(value: float, groups: Groups) -> float:
 
 
 def _distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: Any) -> DTensor:
+    """DTensor.from_local would move state that FSDP2 offloads back to the mesh's device."""
     whole = torch.empty(tuple(shape), device="meta")
-    return DTensor.from_local(
-        local, like.device_mesh, placements, shape=whole.shape, stride=whole.stride()
-    )
+    form = TensorMeta(whole.shape, whole.stride(), local.dtype)
+    spec = DTensorSpec(like.device_mesh, tuple(placements), tensor_meta=form)
+    return DTensor(local, spec, requires_grad=False)
 
 
 def distribute_state(local: Tensor, param: DTensor, planes: int, by_row: bool) -> DTensor:

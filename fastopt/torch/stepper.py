@@ -58,7 +58,7 @@ class Stepper:
         self._rule, self._settings, self._partition, self._ids = rule, settings, partition, ids
         self._keys = group_keys(rule)
         self._params: list[Tensor] = []
-        self._sizes: list[int] = []
+        self._sizes = [-1]  # of the groups; none have been seen yet
         self._batches: dict[torch.device, Batch] = {}
         self._idle: list[int] = []  # positions of parameters that have never had a gradient
         self._fitted = False

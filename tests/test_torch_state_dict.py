@@ -1,0 +1,134 @@
+"""Saving, loading and copying the optimizers of fastopt.torch."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from table import each
+from torch_cases import (
+    SHARED,
+    assert_close,
+    assert_same_bits,
+    both,
+    parameters,
+    run,
+    through_a_file,
+)
+
+from fastopt.torch import Adam, NAdam
+
+
+@each("case", SHARED)
+def test_state_dicts_pass_in_both_directions(case):
+    first = both(*case)
+    run(*first, steps=range(3))
+    second = both(case[0], {})
+    for source, target in zip(first, reversed(second), strict=True):
+        with torch.no_grad():
+            torch._foreach_copy_(*(x.param_groups[0]["params"] for x in (target, source)))
+        target.load_state_dict(through_a_file(source.state_dict()))
+    run(*first, *second, steps=range(3, 6))
+    assert_close(second[0], first[1])
+    assert_close(first[0], second[1])
+
+
+@pytest.mark.parametrize("switch", ["foreach", "fused"])
+def test_torchs_faster_paths_take_our_state(switch):
+    ours, theirs = both("AdamW", {switch: True})
+    run(ours, theirs, steps=range(2))
+    theirs.load_state_dict(through_a_file(ours.state_dict()))
+    run(ours, theirs, steps=range(2, 4))
+    assert_close(ours, theirs)
+
+
+STORAGES = {
+    "float32 state": (torch.bfloat16, {"ema_decay": 0.9}),
+    "int8 state": (torch.bfloat16, {"state_dtype": torch.int8, "master_weights": False}),
+    "bfloat16 state": (torch.float16, {"state_dtype": "bfloat16"}),
+    "complex": (torch.complex64, {"state_dtype": "int8", "ema_decay": 0.9}),
+}
+
+
+def _reloaded(opt, options):
+    fresh = NAdam(copy.deepcopy(opt.param_groups[0]["params"]), **options)
+    fresh.load_state_dict(through_a_file(opt.state_dict()))
+    return fresh
+
+
+@each("storage", STORAGES)
+@pytest.mark.parametrize("way", ["state_dict", "deepcopy", "pickle"])
+def test_a_run_continues_bit_for_bit(storage, way):
+    dtype, options = storage
+    params = parameters(dtype)
+    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
+    opt = NAdam(params, lr=0.1, max_grad_norm=1.0, **options)
+    run(opt, steps=range(3))
+    resumed = {
+        "state_dict": lambda: _reloaded(opt, {"max_grad_norm": 1.0, **options}),
+        "deepcopy": lambda: copy.deepcopy(opt),
+        "pickle": lambda: pickle.loads(pickle.dumps(opt)),
+    }[way]()
+    run(opt, resumed, steps=range(3, 6))
+    assert_same_bits(opt, resumed)
+
+
+def test_loading_shares_nothing_with_another_optimizer_and_copies_none_of_its_own():
+    source, target = Adam(parameters()), Adam(parameters())
+    run(source, steps=[0])
+    before, moments = copy.deepcopy(source), [x["exp_avg"] for x in source.state.values()]
+    target.load_state_dict(source.state_dict())
+    run(target, steps=[1])
+    source.load_state_dict(source.state_dict())
+    assert_same_bits(source, before)
+    assert all(x["exp_avg"] is m for x, m in zip(source.state.values(), moments, strict=True))
+
+
+def test_int8_state_converts_between_formats_and_layouts():
+    coded, theirs = both("Adam", {}, state_dtype="int8")
+    run(theirs, steps=range(3))
+    wanted = copy.deepcopy(theirs.state_dict()["state"])
+    coded.load_state_dict(theirs.state_dict())
+    assert coded.state_dict()["state"][1]["exp_avg_codes"].dtype == torch.uint8
+    conv = coded.param_groups[0]["params"][1]
+    conv.data = conv.data.contiguous(memory_format=torch.channels_last)
+    coded.load_state_dict(coded.state_dict())
+    theirs.load_state_dict(coded.portable_state_dict())
+    torch.testing.assert_close(
+        theirs.state_dict()["state"], wanted, rtol=0.13, atol=1e-5, check_dtype=False
+    )
+
+    theirs.load_state_dict(coded.state_dict())
+    with pytest.raises(KeyError, match="exp_avg"):  # rather than taking codes for values
+        run(theirs, steps=[3])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x: x["state"][2].update(exp_avg=torch.zeros(3)), "exp_avg of parameter 2"),
+        (lambda x: x["state"][2].pop("exp_avg_sq"), "lacks Adam's exp_avg_sq"),
+        (lambda x: x["state"][2].update(step=-1), "step of parameter 2"),
+        (lambda x: x["param_groups"][0].update(lr=torch.nan), "lr"),
+        (lambda x: x["param_groups"][0]["params"].pop(), "saved groups have"),
+    ],
+)
+def test_a_state_dict_that_does_not_fit_changes_nothing(damage, message):
+    opt = Adam(parameters())
+    run(opt, steps=[0])
+    saved = through_a_file(opt.state_dict())
+    run(opt, steps=[1])
+    before = copy.deepcopy(opt)
+    damage(saved)
+    with pytest.raises(ValueError, match=message):
+        opt.load_state_dict(saved)
+    assert_same_bits(opt, before)
+
+
+def test_load_hooks_see_the_state():
+    opt, seen = Adam(parameters()), []
+    run(opt, steps=[0])
+    opt.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
+    opt.register_load_state_dict_post_hook(lambda own: seen.append(len(own.state)))
+    opt.load_state_dict(opt.state_dict())
+    assert seen == [5, 5]
