@@ -27,7 +27,7 @@ from .dispatch import StepInfo
 from .formats import FLOAT32, FLOAT64, INT8_CODES
 from .memory import HOST, address
 from .optimizer import Optimizer
-from .spans import Span
+from .spans import Extras, Span
 from .verify import probe
 
 __all__ = ["Rows", "lend", "step"]
@@ -47,7 +47,7 @@ def _with_each_gradient(span: Span) -> list[Span]:
     return [replace(span, grad=np.empty(0, dtype)) for dtype in (FLOAT32, FLOAT64)]
 
 
-def _describe(parameters: Sequence[Parameter], spans: Sequence[Span]) -> np.ndarray:
+def _describe(parameters: Sequence[Parameter], spans: Sequence[Span], extras: Extras) -> np.ndarray:
     records = np.zeros(len(spans), PARAMETER)
     for own, parameter, span in zip(records, parameters, spans, strict=True):
         shape, order, stride = parameter.shape, parameter.order, 1
@@ -59,7 +59,7 @@ def _describe(parameters: Sequence[Parameter], spans: Sequence[Span]) -> np.ndar
         in_c_order = bool(order) and list(order) == sorted(order)
         own["takes_rows"] = in_c_order and not has_blocks and "ema" not in span.state
         forms = map(Form.of, _with_each_gradient(span))
-        own["stages"] = [stages_for(form, span.group.rule, updating=True) for form in forms]
+        own["stages"] = [stages_for(form, span.group.rule, extras) for form in forms]
     return records
 
 
@@ -104,7 +104,7 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         plan.table["rule"] = [address(rules[id(span.group)]) for span in spans]
         tables = {
             "job": plan.job,
-            "parameters": _describe(opt._store.parameters, spans),
+            "parameters": _describe(opt._store.parameters, spans, extras),
             "groups": np.array([(address(rules[id(x)]), x.lr) for x in groups], GROUP),
             "written": _written_ranges(spans),
         }

@@ -40,7 +40,7 @@ class Group:
 
     def __init__(self, rule: Rule, ema_decay: float | None = None) -> None:
         self.record = np.zeros(1, RULE)
-        self._words = memoryview(self.record.view(np.float64))
+        self._words = self.record.view(np.float64).data
         self.set_rule(rule, ema_decay)
 
     def set_rule(self, rule: Rule, ema_decay: float | None) -> None:

@@ -14,7 +14,7 @@ import fastopt
 from fastopt import backends
 from fastopt.backends.numba import compiler, primitives
 from fastopt.backends.numba.element import element_of
-from fastopt.backends.numba.loops import rule_loop
+from fastopt.backends.numba.loops import Conditioning, rule_loop
 from fastopt.formats import FLOAT32
 from fastopt.rules import State, custom
 
@@ -36,8 +36,7 @@ def FullOfLiterals(w, g, m, v, t, lr=1e-3, beta=0.9):
 
 @each("rule", {**VARIANTS, "custom": FullOfLiterals()})
 def test_float32_loops_are_packed_and_have_no_doubles(rule):
-    loop = rule_loop(element_of(rule, FLOAT32), FLOAT32, rule.by_row, rule.history_length > 0)
-    code = code_at(loop)
+    code = code_at(rule_loop(rule, FLOAT32, Conditioning(*[rule.maximize] * 3)))
     assert re.search(r"fsub <\d+ x float>", code)
     assert not re.search(r"fpext|(f(add|sub|mul|div|cmp)|call) [^\n]*double", code)
     assert ("sqrt.f32" in code) <= bool(re.search(r"sqrt\.v\d+f32", code) or rule.by_row)

@@ -185,7 +185,7 @@ def custom(*states: State) -> Callable[[Callable[..., Any]], type[Any]]:
             "_takes_t": "t" in options,
             "_formulas": {},
         }
-        columns = [(name, Any, field(default=x)) for name, x in options.items() if name != "t"]
+        columns: list[Any] = [(x, Any, field(default=options[x])) for x in options if x != "t"]
         columns.append(("weight_decay", float, field(default=0.0, kw_only=True)))
         rule = make_dataclass(
             plain.__name__, columns, bases=(Custom,), namespace=namespace, frozen=True

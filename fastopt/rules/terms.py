@@ -1,6 +1,7 @@
 """Stand-ins for numbers, which record the formula that a scalar function applies to them."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
 from numbers import Real
@@ -60,7 +61,7 @@ def _power(x: Term, exponent: Any) -> Any:
         return 1 / x**-exponent if exponent else 1.0
     whole, quarters = divmod(int(exponent * 4), 4)
     roots = [np.sqrt(x)] * (quarters // 2) + [np.sqrt(np.sqrt(x))] * (quarters % 2)
-    return reduce(np.multiply, [x] * whole + roots)
+    return reduce(operator.mul, [x] * whole + roots)
 
 
 # Operations that are written in terms of the recorded ones.

@@ -27,7 +27,9 @@ def _digest() -> str:
     sources = [path for path in Path(__file__).parent.glob("*.py") if "cuda" not in path.name]
     texts = [path.read_bytes() for path in (*sorted(sources), Path(formats.__file__))]
     processor = cpu_target.target_context.codegen().magic_tuple()
-    settings = config.OPT, config.LOOP_VECTORIZE, config.SLP_VECTORIZE, config.BOUNDSCHECK
+    settings = [
+        getattr(config, x) for x in ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK")
+    ]
     facts = texts, CLOCK, PARAM, RULE, processor, settings, llvmlite.__version__
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -35,7 +37,7 @@ def _digest() -> str:
 DIGEST = _digest()
 
 # By name. Holding them also keeps their code mapped.
-compiled: dict[str, CFunc] = {}
+compiled: dict[str, Any] = {}
 
 
 class _Cache(FunctionCache):
@@ -55,15 +57,17 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> CFunc:
-    """`function`, from int64 arguments to an int64. `variant` tells its closures apart."""
+def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> Any:
+    """A cfunc from int64 arguments to an int64. `variant` tells `function`'s closures apart."""
     name = "_".join(map(str, (function.__name__, *variant)))
     if name not in compiled:
         code = function.__code__
         named = FunctionType(code, function.__globals__, closure=function.__closure__)
         named.__qualname__ = f"{name}_{DIGEST}"
         signature = (types.int64,) * code.co_argcount, types.int64
-        result = CFunc(named, signature, {}, {"error_model": "numpy", "_nrt": False, **options})
+        result: Any = CFunc(
+            named, signature, {}, {"error_model": "numpy", "_nrt": False, **options}
+        )
         with suppress(RuntimeError):  # no folder is writable
             result._cache = _Cache(named)
         result.compile()

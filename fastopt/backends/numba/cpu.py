@@ -1,6 +1,7 @@
 """The Numba backend on the CPU: one native call per step, which holds no GIL."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numba
 import numpy as np
@@ -15,11 +16,11 @@ from . import pool, runs, step, tasks
 from .compiler import kernel
 from .element import norm_limit
 from .records import JOB, OUT_OF_MEMORY, SPAN, TASK_BYTES, TASK_RECORDS
-from .stages import Form, stages_for
+from .stages import Form, measuring_stages, stages_for
 
 _TRIPLE, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
 
-if numba.config.DISABLE_JIT:
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("NUMBA_DISABLE_JIT is set")
 if not _TRIPLE.startswith(("x86_64", "aarch64", "arm64")) or "windows" in _TRIPLE:
     raise ImportError(f"it needs Linux or macOS on x86-64 or AArch64, not {_TRIPLE}")
@@ -50,7 +51,8 @@ class Plan(TablePlan):
         self._is_prepared = False
 
     def configure(self, extras: Extras) -> None:
-        job = self._job
+        self._is_prepared = self._is_prepared and extras.variant == self.extras.variant
+        job, self.extras = self._job, extras
         job["grad_scale"] = extras.grad_scale or 1
         job["max_grad_norm"] = extras.max_grad_norm or 0
         job["max_grad_value"] = extras.max_grad_value or 0
@@ -65,9 +67,12 @@ class Plan(TablePlan):
             job["parallel_for"], job["parallel_context"] = pool.parallel_for(extras.openmp)
 
     def _compile(self, updating: bool) -> None:
-        found = {form: stages_for(form, rule, updating) for form, rule in self._rules.items()}
+        found = {
+            form: stages_for(form, rule, self.extras) if updating else measuring_stages(form.grad)
+            for form, rule in self._rules.items()
+        }
         self._spans["stages"] = [found[form] for form in self._forms]
-        needed = [tasks.run_pass, tasks.work, runs.measure]
+        needed: list[Any] = [tasks.run_pass, tasks.work, runs.measure]
         needed += [runs.update] * updating + [step.find_rows] * bool(self.table["sparse"].any())
         for function in needed:
             self._job[function.__name__] = kernel(function).address

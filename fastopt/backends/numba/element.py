@@ -11,7 +11,7 @@ from ...formats import FLOAT64
 from ...rules import Rule
 from ...spans import RULE
 from . import custom
-from .primitives import Real, all_below, head, like, maximum, minimum, scalar, select
+from .primitives import Real, head, like, maximum, minimum, peak, scalar, select
 from .rules import Reals, ScalarRule, scalar_rule
 
 SHARED = 6  # constants that come before the rule's own: four for `condition`, decay and limit
@@ -59,12 +59,13 @@ def needs_conditioning(k: Any) -> bool:
 
 
 @scalar
-def condition(k: Reals, g: Real, w: Real) -> Real:
+def condition(k: Reals, g: Real, w: Real, may_clip: bool = True, may_decay: bool = True) -> Real:
     """The gradient that the rule sees: unscaled, clipped, turned by maximize, with L2 decay."""
     first, second, bound, l2 = k[:4]
     g = g * first * second
-    g = minimum(maximum(g, -bound), bound) + (g - g)  # clipping must not hide an infinity
-    return select(l2 != like(g, 0), g + l2 * w, g)
+    if may_clip:
+        g = minimum(maximum(g, -bound), bound) + (g - g)  # clipping must not hide an infinity
+    return select(l2 != like(g, 0), g + l2 * w, g) if may_decay else g
 
 
 @scalar
@@ -72,6 +73,17 @@ def average(old: Real, w: Real, rate: Real) -> Real:
     """The weights' moving average, at a rate of 1 − ema_decay. An infinite weight is its own."""
     gap = w - old
     return select(abs(gap) < like(w, math.inf), old + rate * gap, w)
+
+
+@scalar
+def fits(limit: Real, g: Real, w: Real, moved: Real, state: Reals) -> bool:
+    """The guard. It compares bits, since one comparison of integers then does for all."""
+    bound = peak(limit, ())
+    # A weight that was out of range already, such as a mask of -inf, is not the step's fault.
+    weight = select(peak(w, ()) < bound, moved, 0)
+    # Shifted so that a gradient reaches the bound just where it stops being finite.
+    gradient = peak(g, ()) + (bound - peak(like(g, math.inf), ()))
+    return maximum(peak(weight, state), gradient) < bound
 
 
 class Element(NamedTuple):
@@ -121,11 +133,10 @@ def _element(rule: ScalarRule, real: np.dtype, state_count: int, by_row: bool) -
     def update(k: Reals, w: Real, g: Real, g2: Real, state: Reals) -> tuple[Real, Reals, bool]:
         decay, limit = k[4:SHARED]
         change, new = update_rule(k[SHARED:], w, g, g2, state[:state_count])
-        moved, state_fits = w * decay - change, all_below(new, limit)
-        # A weight that was out of range already, such as a mask of -inf, is not the step's fault.
-        weight_fits = (abs(moved) < limit) | (not abs(w) < limit)
-        fine = state_fits & weight_fits & (abs(g) < like(g, math.inf))
-        kept = select(state_fits if by_row else fine, new + state[state_count:], state)
+        moved = w * decay - change
+        fine = fits(limit, g, w, moved, new)
+        state_fits = peak(like(w, 0), new) < peak(limit, ()) if by_row else fine
+        kept = select(state_fits, new + state[state_count:], state)
         return select(fine, moved, w), kept, not fine
 
     name = f"{update_rule.__name__}{'_by_row' * by_row}_{real.name}"

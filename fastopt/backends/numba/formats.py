@@ -7,7 +7,7 @@ Values are float32. Codes are integers of any type on the way in, and in the ran
 import math
 from typing import Any
 
-from ...formats import NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+from ...formats import BLOCK, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
 from .primitives import (
     Real,
     bits_of,
@@ -58,6 +58,12 @@ def state_phase(key: int, step: int, slot: int) -> int:
 def even_noise(phase: int, element: int) -> int:
     """For rounding state. `element` includes the span's offset."""
     return i32(i32(phase) + i32(element) * i32(NOISE_STRIDE))
+
+
+@scalar
+def block_noise(phase: int, element: int) -> int:
+    """For rounding int8 state: within a block, elements 16 apart share their noise."""
+    return even_noise(phase, element & ~(BLOCK - 16))
 
 
 @scalar

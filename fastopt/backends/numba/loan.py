@@ -15,7 +15,7 @@ from numba.extending import overload, register_jitable
 
 from ...errors import NonFiniteGradientError, RowIndexError
 from .compiler import DIGEST
-from .native import call, inlined, pointer, record
+from .native import INLINED, call, inlined, pointer, record
 from .records import JOB, OUT_OF_MEMORY, RULE, words
 from .tasks import param_at, span_at
 
@@ -89,7 +89,7 @@ def _unshared_address(loan: Any, index: int, array: Any) -> int:
         low, high = (low, middle) if written[2 * middle + 1] > start else (middle + 1, high)
     apart = low == loan.written_count or written[2 * low] >= start + array.nbytes
     _require(loan, apart or array.size == 0, _SHARED, index)
-    return start
+    return int(start)
 
 
 @inlined
@@ -120,7 +120,7 @@ def _is_rows(kind: Any) -> bool:
     return getattr(kind, "instance_class", None) is Rows
 
 
-@overload(_bind, jit_options={"forceinline": True, "_nrt": False}, strict=False)
+@overload(_bind, jit_options=INLINED, strict=False)
 def _bind_by_type(loan: Any, index: Any, grad: Any) -> Any:
     def absent(loan: Any, index: int, grad: None) -> None:
         job = record(loan.job, JOB)

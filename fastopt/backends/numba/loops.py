@@ -1,11 +1,12 @@
 """Kernels on runs of decoded values: a rule's loop, and the extras. They name no format."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...rules import Rule
 from .compiler import kernel
-from .element import SHARED, Element, average, condition, needs_conditioning
+from .element import SHARED, Element, average, condition, element_of, needs_conditioning
 from .native import add_in_any_order, inlined, pointer, record
 from .primitives import head, like, select
 from .records import (
@@ -49,8 +50,18 @@ def _shift_window(x: Any, n: int, real: Any) -> None:
             own[i] = select(newest[i] < like(own[i], 0), own[i], newer[i])
 
 
-def rule_loop(element: Element, real: np.dtype, by_row: bool, windowed: bool) -> int:
-    """The kernel returns whether the guard held any element back."""
+class Conditioning(NamedTuple):
+    """What a step may do to its gradients, so that a loop need not pay for the rest."""
+
+    scales: bool = False
+    clips: bool = False
+    decays: bool = False
+
+
+def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
+    """The kernel does that much conditioning, and returns whether the guard held anything back."""
+    element, by_row, windowed = element_of(rule, real), rule.by_row, rule.history_length > 0
+    conditions, (_, clips, decays) = any(conditioning), conditioning
     load, update, zero = element.load, element.update, real.type(0)
     count = 0 if by_row else element.state_count
 
@@ -67,7 +78,7 @@ def rule_loop(element: Element, real: np.dtype, by_row: bool, windowed: bool) ->
             s0[0] = update(k, zero, zero, row_mean, (row_state, zero, zero, zero))[1][0]
         any_held = False
         for i in range(n):
-            g = grads[i]
+            g = condition(k, grads[i], weights[i], clips, decays) if conditions else grads[i]
             g2 = row_mean if by_row else window[i] if windowed else g * g
             old = (
                 s0[i] if count > 0 else row_state,
@@ -91,7 +102,8 @@ def rule_loop(element: Element, real: np.dtype, by_row: bool, windowed: bool) ->
             _shift_window(x, n, real)
         return any_held
 
-    return kernel(loop, element.name + "_windowed" * windowed).address
+    features = {"windowed": windowed, **conditioning._asdict()}
+    return kernel(loop, element.name, *(name for name in features if features[name])).address
 
 
 def preparation(element: Element, real: np.dtype) -> int:
@@ -101,9 +113,10 @@ def preparation(element: Element, real: np.dtype) -> int:
     def prepare(frame: int, param: int, job_at: int) -> int:
         x, p, job = record(frame, FRAME), record(param, PARAM), record(job_at, JOB)
         r, k = record(p.rule, RULE), pointer(frame + CONSTANTS_AT, real)
-        limit = record(x.stages, STAGES).limit
-        prepare_constants(k, r, x.step, x.mu_product, job.factor, job.max_grad_value, limit)
-        x.conditioned, x.ema_rate = needs_conditioning(k), 1 - r.ema_decay
+        stages = record(x.stages, STAGES)
+        prepare_constants(k, r, x.step, x.mu_product, job.factor, job.max_grad_value, stages.limit)
+        x.conditioned = needs_conditioning(k) and not stages.loop_conditions
+        x.ema_rate = 1 - r.ema_decay
         return 0
 
     return kernel(prepare, element.name).address
@@ -121,7 +134,7 @@ def product_advance(element: Element) -> int:
     return kernel(advance, product_after.__name__).address
 
 
-def conditioning(real: np.dtype) -> int:
+def conditioner(real: np.dtype) -> int:
     def condition_all(frame: int, out_at: int, grads_at: int, weights_at: int, n: int) -> int:
         k = head(pointer(frame + CONSTANTS_AT, real), SHARED)
         out, grads = pointer(out_at, real), pointer(grads_at, real)

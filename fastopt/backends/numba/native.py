@@ -4,22 +4,25 @@ Addresses are int64. So are the arguments and result of every function that is c
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from .primitives import F
 
 _WORD, _INT32, _BYTE, _VOID = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.VoidType()
 _ORDER = "seq_cst"
+INLINED: Any = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+
+intrinsic: Any = extending.intrinsic  # whose stubs would have callers pass the typing context
 
 
 def inlined(function: F) -> F:
     """A part of a CPU kernel."""
-    return cast(F, register_jitable(error_model="numpy", forceinline=True, _nrt=False)(function))
+    return register_jitable(**INLINED)(function)
 
 
 def _call_named(builder: Any, name: str, result: Any, *args: Any) -> Any:

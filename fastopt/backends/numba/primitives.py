@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -24,7 +24,7 @@ _FLOAT, _HALF, _INT16, _INT32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), i
 
 def scalar(function: F) -> F:
     """Let CPU and CUDA kernels call a function, which stays a plain one to Python."""
-    return cast(F, register_jitable(error_model="numpy", forceinline=True)(function))
+    return register_jitable(error_model="numpy", forceinline=True)(function)
 
 
 def primitive(typer: Callable[..., Any], emit: Emitter) -> Callable[[F], F]:
@@ -132,20 +132,18 @@ def sqrt(x: Real) -> Real:
     return np.sqrt(x)
 
 
-def _emit_all_below(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    real, (values, limit) = signature.args[1], args
-    magnitude = context.get_function(abs, real(real))
-    tests = (
-        builder.fcmp_ordered("<", magnitude(builder, [builder.extract_value(values, i)]), limit)
-        for i in range(len(signature.args[0]))
-    )
-    return reduce(builder.and_, tests, ir.IntType(1)(1))
+def _emit_peak(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    word = context.get_value_type(signature.return_type)
+    others = (builder.extract_value(args[1], i) for i in range(len(signature.args[1])))
+    no_sign = word(2 ** (word.width - 1) - 1)
+    bits = [builder.and_(builder.bitcast(x, word), no_sign) for x in (args[0], *others)]
+    return reduce(lambda a, b: builder.select(builder.icmp_signed(">", a, b), a, b), bits)
 
 
-@primitive(lambda values, limit: types.boolean, _emit_all_below)
-def all_below(values: tuple[Real, ...], limit: Real) -> bool:
-    """Whether every magnitude is below `limit`. That of a NaN is not."""
-    return all(abs(x) < limit for x in values)
+@primitive(lambda x, others: types.Integer.from_bitwidth(x.bitwidth), _emit_peak)
+def peak(x: Real, others: tuple[Real, ...]) -> int:
+    """The bits of the largest magnitude. They order as magnitudes do, with NaN above infinity."""
+    return max(int(abs(y).view(f"i{y.itemsize}")) for y in (x, *others))
 
 
 def _type_head(array: Any, count: Any) -> Any:

@@ -9,8 +9,8 @@ from .element import MAX_CONSTANTS
 
 __all__ = ["CLOCK", "RULE"]
 
-TILE = 2 * BLOCK  # elements that are decoded at a time: few enough to stay in the first cache level
-TILE_BYTES = 8 * TILE
+TILE = 4 * BLOCK  # elements that are decoded at a time: few enough to stay in the first cache level
+TILE_BYTES = 8 * TILE + 5 * 64  # the extra lines keep tiles out of each other's cache sets
 MAX_TASKS = 256
 
 # A span's arrays, in the order of its streams.
@@ -27,7 +27,7 @@ def words(integers: str, floats: str = "", *others: tuple) -> np.dtype:
 
 
 def offset_of(dtype: np.dtype, field: str) -> int:
-    return (dtype.fields or {})[field][1]
+    return dict(dtype.fields or {})[field][1]
 
 
 # With signed addresses, since Numba adds a uint64 to an int64 as floats.
@@ -40,7 +40,7 @@ PARAM_BYTES = PARAM.itemsize
 # The code for one rule in one storage, as addresses. An array that needs no decoding has 0.
 STAGES = words(
     "prepare loop advance condition add squares average measure_decode measure_add measure_squares "
-    "state_count by_row planes real_size is_wide",
+    "loop_conditions state_count by_row planes real_size is_wide",
     "limit",
     *((name, np.int64, STREAMS) for name in ("decode", "encode", "item_size")),
 )

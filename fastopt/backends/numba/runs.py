@@ -36,6 +36,7 @@ WORKSPACE_BYTES = FRAME_BYTES + (_SCRATCH + 1) * TILE_BYTES
 NORM_CHUNK = 2048  # squares are summed in chunks, counted from each parameter's start
 RESCALE = 2.0**600  # brings the squares of tiny and huge float64 gradients into range
 _ROWS_AHEAD = 8  # scattered rows miss the cache, so they are asked for early
+_ALIGN_FROM = 4 * TILE  # a shorter run gains less from alignment than a second call costs
 
 memset = libc("memset", 3)
 
@@ -162,17 +163,55 @@ def _prefetch_row(frame: int, p: Any, stages: Any, row: int) -> None:
         _prefetch_run(s.data + row * nbytes, nbytes)
 
 
+@inlined
+def _measure_row(frame: int, p: Any, span: Any, position: int, row: int, stride: int) -> None:
+    """Give the frame the row's mean g² and its state, for a row-wise rule."""
+    x, stages, width = record(frame, FRAME), record(span.stages, STAGES), p.row_width
+    total, column = 0.0, 0
+    while column < width:
+        n = min(stride, width - column)
+        g = _read_gradient(frame, span, stages.add, position, width, column, n)
+        w = _read(_stream(frame, WEIGHTS), row * width + column, n) if x.conditioned else 0
+        total += _sum_of_squares(stages.squares, _conditioned(frame, stages, g, w, n), n, 1.0)
+        column += n
+    state, is_float64 = _read(_stream(frame, STATE), row, 1), stages.real_size == 8
+    x.row_state = pointer(state, np.float64)[0] if is_float64 else pointer(state, np.float32)[0]
+    x.row_mean = total / width
+
+
+@inlined
+def _update_tile(frame: int, p: Any, stages: Any, g: int, at: int, n: int) -> int:
+    """`n` may exceed a tile only if nothing passes through one."""
+    weights, copy = _stream(frame, WEIGHTS), _stream(frame, COPY)
+    tiled_states = 0 if stages.by_row else stages.state_count
+    w = _read(weights, at, n)
+    for slot in range(tiled_states):
+        _read(_stream(frame, STATE + slot), at, n)
+    record(frame, FRAME).history = p.history + at * stages.real_size
+
+    held = call(stages.loop, frame, w, _conditioned(frame, stages, g, w, n), n)
+
+    _write(weights, at, n)
+    for slot in range(tiled_states):
+        _write(_stream(frame, STATE + slot), at, n)
+    if p.ema:
+        call(stages.average, frame, p.ema + at * stages.real_size, w, n)
+    if p.copy:
+        copy.values = w
+        _write(copy, at, n)
+    return held
+
+
 def update(frame: int, job_at: int, param: int, span_at: int, begin: int, end: int) -> int:
     """Returns whether the guard held any element back. The range is of elements, or of rows where
     the gradient is sparse or the rule row-wise."""
-    x, job, p = record(frame, FRAME), record(job_at, JOB), record(param, PARAM)
-    span = record(span_at, SPAN)
+    job, p, span = record(job_at, JOB), record(param, PARAM), record(span_at, SPAN)
     stages = record(span.stages, STAGES)
     _prepare(frame, job, p, stages)
-    weights, copy = _stream(frame, WEIGHTS), _stream(frame, COPY)
-    tiled_states = 0 if stages.by_row else stages.state_count
-    has_extras = p.ema != 0 or p.copy != 0 or job.zero_grads != 0
-    in_place = stages.is_wide and not (has_extras or x.conditioned or stages.planes)
+    has_extras = p.ema or p.copy or job.zero_grads
+    in_place = stages.is_wide and not (
+        has_extras or stages.planes or record(frame, FRAME).conditioned
+    )
 
     # A dense range is some columns of a single row.
     in_rows, width = p.sparse or stages.by_row != 0, p.row_width
@@ -185,43 +224,15 @@ def update(frame: int, job_at: int, param: int, span_at: int, begin: int, end: i
         if p.sparse and i + _ROWS_AHEAD < span.distinct:
             _prefetch_row(frame, p, stages, rows[first[i + _ROWS_AHEAD]])
         stride = end_column if in_place and not _next_duplicate(span, position) else TILE
-
         if stages.by_row:
-            total, column = 0.0, 0
-            while column < width:
-                n = min(stride, width - column)
-                g = _read_gradient(frame, span, stages.add, position, width, column, n)
-                w = _read(weights, row * width + column, n) if x.conditioned else 0
-                total += _sum_of_squares(
-                    stages.squares, _conditioned(frame, stages, g, w, n), n, 1.0
-                )
-                column += n
-            sums = _read(_stream(frame, STATE), row, 1)
-            is_float64 = stages.real_size == 8
-            x.row_state = (
-                pointer(sums, np.float64)[0] if is_float64 else pointer(sums, np.float32)[0]
-            )
-            x.row_mean = total / width
-
+            _measure_row(frame, p, span, position, row, stride)
         column = first_column
         while column < end_column:
             at, n = row * width + column, min(stride, end_column - column)
-            if n > TILE:  # in place: stop at a cache line first, so that no vector straddles two
-                n = (-(p.weights + at * stages.real_size) & 63) >> (stages.real_size // 4 + 1) or n
-            w = _read(weights, at, n)
+            if n > _ALIGN_FROM:  # stop at a cache line first, so that no vector straddles two
+                n = (-(p.weights + at * stages.real_size) & 63) // stages.real_size or n
             g = _read_gradient(frame, span, stages.add, position, width, column, n)
-            for slot in range(tiled_states):
-                _read(_stream(frame, STATE + slot), at, n)
-            x.history = p.history + at * stages.real_size
-            held |= call(stages.loop, frame, w, _conditioned(frame, stages, g, w, n), n)
-            _write(weights, at, n)
-            for slot in range(tiled_states):
-                _write(_stream(frame, STATE + slot), at, n)
-            if p.ema:
-                call(stages.average, frame, p.ema + at * stages.real_size, w, n)
-            if p.copy:
-                copy.values = w
-                _write(copy, at, n)
+            held |= _update_tile(frame, p, stages, g, at, n)
             if job.zero_grads:
                 _zero_gradient(frame, span, position, width, column, n)
             column += n

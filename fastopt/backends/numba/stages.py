@@ -7,9 +7,10 @@ import numpy as np
 from ...formats import FLOAT64, wide_dtype
 from ...memory import address
 from ...rules import Rule
-from ...spans import Span
+from ...spans import Extras, Span
 from . import loops, storage
 from .element import element_of, value_limit
+from .loops import Conditioning
 from .records import COPY, GRAD, STAGES, STATE, WEIGHTS
 
 
@@ -39,17 +40,17 @@ class Form(NamedTuple):
         )
 
 
-_records: dict[tuple[Form, bool], np.ndarray] = {}
+_records: dict[Any, np.ndarray] = {}
 
 
-def _fill_measuring(stages: Any, form: Form) -> None:
-    real = wide_dtype(form.grad)
-    stages["item_size"][GRAD] = form.grad.itemsize
-    stages["measure_decode"] = storage.float_decoder(form.grad, real)
+def _fill_measuring(stages: Any, grad: np.dtype) -> None:
+    real = wide_dtype(grad)
+    stages["item_size"][GRAD] = grad.itemsize
+    stages["measure_decode"] = storage.float_decoder(grad, real)
     stages["measure_add"], stages["measure_squares"] = loops.addition(real), loops.square_sum(real)
 
 
-def _fill_updating(stages: Any, form: Form, rule: Rule) -> None:
+def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioning) -> None:
     real = wide_dtype(form.weights)
     streams = {
         WEIGHTS: (form.weights, *storage.weight_stages(form.weights, real, form.has_low_bits)),
@@ -64,9 +65,11 @@ def _fill_updating(stages: Any, form: Form, rule: Rule) -> None:
 
     element = element_of(rule, real)
     stages["prepare"] = loops.preparation(element, real)
-    stages["loop"] = loops.rule_loop(element, real, rule.by_row, rule.history_length > 0)
+    # A statistic of g² needs the gradient conditioned first, in a stage of its own.
+    fused = Conditioning() if rule.by_row or rule.history_length else conditioning
+    stages["loop"], stages["loop_conditions"] = loops.rule_loop(rule, real, fused), any(fused)
     stages["advance"] = loops.product_advance(element) if rule.keeps_product else 0
-    stages["condition"], stages["add"] = loops.conditioning(real), loops.addition(real)
+    stages["condition"], stages["add"] = loops.conditioner(real), loops.addition(real)
     stages["squares"] = loops.square_sum(real)
     stages["average"] = loops.averaging(real) if form.has_average else 0
     stages["state_count"], stages["real_size"] = len(form.states), real.itemsize
@@ -75,12 +78,25 @@ def _fill_updating(stages: Any, form: Form, rule: Rule) -> None:
     stages["limit"] = value_limit(all(dtype == FLOAT64 for dtype in (form.weights, *form.states)))
 
 
-def stages_for(form: Form, rule: Rule, updating: bool) -> int:
-    """The address of a STAGES record, which lasts as long as the process."""
-    if (form, updating) not in _records:
+def measuring_stages(grad: np.dtype) -> int:
+    """The address of a STAGES record that can only measure. It lasts as long as the process."""
+    if grad not in _records:
         record = np.zeros(1, STAGES)
-        _fill_measuring(record[0], form)
-        if updating:
-            _fill_updating(record[0], form, rule)
-        _records.setdefault((form, updating), record)
-    return address(_records[form, updating])
+        _fill_measuring(record[0], grad)
+        _records.setdefault(grad, record)
+    return address(_records[grad])
+
+
+def stages_for(form: Form, rule: Rule, extras: Extras) -> int:
+    """The address of a whole STAGES record."""
+    conditioning = Conditioning(
+        scales=rule.maximize or extras.grad_scale is not None or extras.max_grad_norm is not None,
+        clips=extras.max_grad_value is not None,
+        decays=rule.weight_decay != 0 and not rule.decoupled_weight_decay,
+    )
+    if (form, conditioning) not in _records:
+        record = np.zeros(1, STAGES)
+        _fill_measuring(record[0], form.grad)
+        _fill_updating(record[0], form, rule, conditioning)
+        _records.setdefault((form, conditioning), record)
+    return address(_records[form, conditioning])

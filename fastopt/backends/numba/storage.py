@@ -12,7 +12,15 @@ import numpy as np
 from ...formats import BFLOAT16, BLOCK, FLOAT16, INT8_CODES
 from . import formats
 from .compiler import kernel
-from .formats import block_scale, decode_int8, encode_int8, even_noise, hashed_noise, peak_bits
+from .formats import (
+    block_noise,
+    block_scale,
+    decode_int8,
+    encode_int8,
+    even_noise,
+    hashed_noise,
+    peak_bits,
+)
 from .native import inlined, pointer, record
 from .primitives import Real, f32, i32, maximum, narrow_f16, widen_f16
 from .records import STREAM
@@ -137,7 +145,7 @@ def _int8_stages(real: np.dtype, signed: bool) -> tuple[int, int]:
             scale = pointer(s.side, np.float32)[(at + start) // BLOCK] = block_scale(peak, signed)
             phase = even_noise(s.phase, at + start)
             for i in range(count):
-                codes[i] = encode_int8(f32(values[i]), scale, signed, even_noise(phase, i))
+                codes[i] = encode_int8(f32(values[i]), scale, signed, block_noise(phase, i))
         return 0
 
     variant = real, "signed" if signed else "unsigned"
