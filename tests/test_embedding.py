@@ -12,9 +12,6 @@ from commands import ROOT, attempt, run
 
 import fastopt
 
-# One worker builds the library for all of these.
-pytestmark = pytest.mark.xdist_group("libfastopt")
-
 HEADER = ROOT / "csrc/fastopt.h"
 STRICT = "-Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror"
 ABI = re.search(r"#define FASTOPT_ABI_VERSION (\d+)", HEADER.read_text())[1]

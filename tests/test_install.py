@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from commands import ROOT, attempt, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
