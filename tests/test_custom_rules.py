@@ -64,7 +64,7 @@ def WithHelpers(w, g, m, t, lr=0.1, period=2, form="soft"):
 
 @custom(V)
 def Elementary(w, g, v, t, lr=0.1, power=0.3):
-    v = 0.9 * v + abs(g) ** 1.5 + math.log1p(math.exp(-abs(w)))
+    v = 0.9 * v + abs(g) ** 1.5 + math.log1p(math.exp(-abs(w))) + math.log(2 + g * g, 3)
     rate = lr * (1 + math.cos(math.pi * min(t / 10, 1))) / math.ceil(t / 2)
     angle = math.atan2(g, v) + math.tanh(g) + np.clip(g, -1, 1) + math.copysign(0.1, g)
     return rate * angle * v**-power * np.where(v > 1, v**-0.25, np.maximum(v, 0.5)), v
@@ -234,6 +234,7 @@ def never_ends(w, g, lr=0.1):
         ([], lambda w, g, lr=1, many=(1,) * 9: g, ValueError, "8 numbers"),
         ([], lambda w, g, lr=1: math.gamma(g), TypeError, "plain number"),
         ([], lambda w, g, lr=1: np.arcsinh(g), TypeError, "no arcsinh"),
+        ([], lambda w, g, lr=1: math.hypot(g, w, 1), TypeError, "plain form"),
         ([], never_ends, TypeError, "a loop on its values"),
         ([State("ema", True)], lambda w, g, ema, lr=1: (g, ema), ValueError, "another use"),
         (["m"], lambda w, g, m, lr=1: (g, m), TypeError, "State"),

@@ -125,3 +125,15 @@ def test_a_rule_with_no_kernel_is_refused():
 
     with pytest.raises(TypeError, match=r"fastopt\.rules\.custom"):
         element_of(Unknown(), FLOAT32)
+
+
+def test_edits_that_need_another_loop_take_effect():
+    runs = []
+    for backend in ("c", "numba"):
+        opt = fastopt.SGD(normal(300), lr=0.1, momentum=0.5, max_grad_value=1, backend=backend)
+        for edit in ({}, {"weight_decay": 0.1}, {"nesterov": True}, {"maximize": True}):
+            opt.param_groups[0].update(edit)
+            opt.step(normal(300, seed=1))
+            opt.step(normal(300, seed=2), grad_scale=2)
+        runs.append(bits(opt))
+    assert runs[0] == runs[1]

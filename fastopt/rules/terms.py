@@ -46,7 +46,11 @@ class Term(NDArrayOperatorsMixin):
     def __float__(self) -> float:
         raise TypeError("a value went where only a plain number can; try NumPy's function for it")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **_: Any) -> "Term":
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Term":
+        # `x += y` arrives with out=(x,), and gives a new term as it would give a new float.
+        target = options.pop("out", inputs)[0]
+        if options or method != "__call__" or target is not inputs[0]:
+            raise TypeError(f"kernels have {ufunc.__name__} only in its plain form")
         return self.formula.apply(ufunc, *inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "Term":

@@ -31,6 +31,7 @@ _EQUIVALENTS: dict[Any, Any] = {
     **{
         getattr(math, x): getattr(np, x) for x in ("sqrt", "fabs", "floor", "ceil", "log2", "log10")
     },
+    math.log: lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x),
     math.pow: np.power,
     float: lambda x: x.formula.number(x),
 }
