@@ -99,7 +99,8 @@ def sparse_case() -> Case:
     shape, count = (2**20, 64), 8192
     rows, (values,) = torch.randint(shape[0], (count,), device="cuda"), randn([(count, shape[1])])
     ours, (table,) = fastopt.Adam(*randn([shape])), randn([shape])
-    table.grad = torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=True)
+    with torch.sparse.check_sparse_tensor_invariants():
+        table.grad = torch.sparse_coo_tensor(rows[None], values, shape)
     peers = {"SparseAdam": torch.optim.SparseAdam([table]).step}
     return Case("Adam, 8,192 rows of 1M x 64", lambda: ours.step(fastopt.Rows(rows, values)), peers)
 

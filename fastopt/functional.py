@@ -128,7 +128,8 @@ def update(
     rate = rule.lr if lr is None else lr
     rate = validation.amount("lr", rate(steps_taken) if callable(rate) else rate)
     structure, weights = _flatten(param)
-    states, products = structure.flatten(state, "state"), []
+    states = structure.flatten(state, "state")
+    products: list[np.ndarray] = []
     if not all(type(x) is dict or isinstance(x, Mapping) for x in states):
         raise TypeError("each parameter's state must be a dict of arrays, as rule.init gives")
     if rule.keeps_product:

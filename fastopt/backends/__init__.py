@@ -10,7 +10,7 @@ from .. import validation
 from ..errors import BackendUnavailableError
 from ..memory import HOST, Memory
 
-_MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".numba.gpu", "numpy": ".reference"}
+_MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".numba.gpu.backend", "numpy": ".reference"}
 NAMES = tuple(_MODULES)
 
 

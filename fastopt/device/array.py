@@ -1,5 +1,6 @@
 """A view of device memory. NumPy does the arithmetic of shapes and strides, and reads nothing."""
 
+import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -40,10 +41,12 @@ class Allocation:
 
     def __init__(self, memory: "DeviceMemory", address: int) -> None:
         self._release, self._address = memory.queue.release, address
+        self._is_exiting = sys.is_finalizing  # by then, modules have lost their globals
         self.shared = False
 
     def __del__(self) -> None:
-        self._release(self._address, self.shared)
+        if not self._is_exiting():
+            self._release(self._address, self.shared)
 
 
 class DeviceArray:

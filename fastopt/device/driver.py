@@ -118,6 +118,6 @@ class Driver:
         return kernel
 
     def launch(self, kernel: Any, blocks: int, arguments: Sequence[int], stream: int) -> None:
-        self._arguments[: len(arguments)] = arguments
+        self._arguments[: len(arguments)] = list(arguments)
         shape = blocks, 1, 1, self.threads, 1, 1
         _checked(api.cuLaunchKernel(kernel, *shape, 0, stream, ctypes.addressof(self._pointers), 0))

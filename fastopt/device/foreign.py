@@ -1,7 +1,7 @@
 """Other libraries' device arrays: where they lie, and which stream their owner is working on."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from ..formats import BFLOAT16
 from .array import DeviceArray, footprint_at
 from .driver import DEFAULT_STREAM
-from .memory import DRIVER, DeviceMemory, memory_on, streams_of
+from .memory import DRIVER, memory_on
 
 
 def _torch_stream(ordinal: int) -> int:
@@ -88,44 +88,24 @@ def adopt(source: Any) -> DeviceArray:
     return _from_interface(source, interface) if interface else _from_dlpack(source)
 
 
-class Survey(NamedTuple):
-    """What a step must know of a list of arrays, read as cheaply as their library allows."""
+class Library(NamedTuple):
+    """One whose arrays can be recognised at a fraction of the cost of adopting them."""
 
-    addresses: list[int]
-    forms: list[Hashable]  # equal forms mean equal dtype, shape, strides, device and permission
-    streams: tuple[int, ...]
-    borrowed: list[DeviceArray]
+    identify: Callable[[Any], Hashable]  # equal for arrays with the same footprint and device
+    stream: Callable[[int], int]
 
 
-def _survey_tensors(tensors: Sequence[Any], memory: DeviceMemory) -> Survey:
-    tensor = sys.modules["torch"].Tensor
-    readers = attrgetter("dtype"), attrgetter("shape"), tensor.stride, tensor.get_device
-    forms: list[Hashable] = list(zip(*(map(read, tensors) for read in readers), strict=True))
-    return Survey(list(map(tensor.data_ptr, tensors)), forms, (_torch_stream(memory.ordinal),), [])
+def _identify_tensor(x: Any) -> Hashable:
+    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
 
 
-def _survey_cupy(arrays: Sequence[Any], memory: DeviceMemory) -> Survey:
-    forms = list(map(attrgetter("dtype", "shape", "strides", "data.device_id"), arrays))
-    addresses = list(map(attrgetter("data.ptr"), arrays))
-    return Survey(addresses, forms, (_cupy_stream(memory.ordinal),), [])
-
-
-def _survey_any(sources: Sequence[Any], memory: DeviceMemory) -> Survey:
-    from ..arrays import view_of
-
-    views = [view_of(source, "an array") for source in sources]
-    found = [view for view in views if isinstance(view, DeviceArray)]
-    if len(found) != len(views):
-        raise TypeError("not every array is on a device")
-    form = attrgetter("dtype", "shape", "strides", "memory", "footprint.flags.writeable")
-    borrowed = [view for view in found if view.borrowed]
-    return Survey([x.address for x in found], list(map(form, found)), streams_of(found), borrowed)
+TORCH = Library(_identify_tensor, _torch_stream)
+_CUPY = Library(attrgetter("data.ptr", "dtype", "shape", "strides", "data.device_id"), _cupy_stream)
 
 
 @cache
-def surveyor(kinds: frozenset[type]) -> Callable[[Sequence[Any], DeviceMemory], Survey]:
-    """The quickest way to survey arrays of these types."""
+def library_of(kind: type) -> Library | None:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if kinds and torch and kinds <= {torch.Tensor, torch.nn.Parameter}:
-        return _survey_tensors
-    return _survey_cupy if cupy and kinds == {cupy.ndarray} else _survey_any
+    if torch and kind in (torch.Tensor, torch.nn.Parameter):
+        return TORCH
+    return _CUPY if cupy and kind is cupy.ndarray else None

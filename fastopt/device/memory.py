@@ -23,7 +23,7 @@ def streams_of(arrays: Iterable[DeviceArray]) -> tuple[int, ...]:
 
 
 def _by_rows(array: DeviceArray, index: Any) -> tuple[DeviceArray, np.ndarray | None]:
-    """A view, and the rows of it that `index` picks if it holds an array, whose axis comes first."""
+    """A view; and if `index` holds an array, the rows that it picks, along the first axis."""
     parts = index if isinstance(index, tuple) else (index,)
     if not (parts and isinstance(parts[-1], np.ndarray)):
         return array[index], None

@@ -79,7 +79,8 @@ class Queue:
         try:
             if self._depth == 1:
                 driver.enter()
-                if streams[0] != self._stream:
+                # Any other number may since have come to mean another stream.
+                if not streams[0] == self._stream == DEFAULT_STREAM:
                     driver.follow(streams[0], self._tail)
                 self._streams, self._stream = streams, streams[0]
                 for other in streams[1:]:
@@ -110,7 +111,7 @@ class Queue:
             self._lock.release()
 
     def release(self, address: int, shared: bool) -> None:
-        """Free an allocation after all work so far. Others' streams may use one that is `shared`."""
+        """Free an allocation after all work so far, on any stream at all if it is `shared`."""
         if os.getpid() == self._process:  # a forked child must not touch the parent's context
             self._released.append((address, shared))
             # The garbage collector calls this from any thread, so it must never wait for a turn.

@@ -66,4 +66,4 @@ class SimulatedDriver(Driver):
     def _nothing(self, *arguments: Any) -> None:
         pass
 
-    enter = leave = new_event = record = follow = wait = wait_for_all = _nothing
+    enter = leave = new_event = record = follow = wait = wait_for_all = _nothing  # type: ignore[assignment]

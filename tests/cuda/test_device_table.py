@@ -7,15 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from devices import (
-    OWN_RULES,
     SHAPE,
     SIMULATED,
-    no_simulated_probe,
     on_device,
     random,
     train,
     upload,
-)  # noqa: F401
+)
+from own_rules import OWN_RULES
 from table import FLOATS, FORMATS, PLAIN, STATEFUL, VARIANTS, bits, each, normal
 
 import fastopt
@@ -65,13 +64,14 @@ def test_every_format_takes_every_extra(storage):
 
 
 @pytest.mark.parametrize("storage", ["bfloat16-stochastic", "float16", "compact"])
-def test_rounding_gives_the_hosts_bits(storage):
+def test_rounding_gives_the_cpus_bits(storage):
     """With a rate of 1/2 and no decay of momentum, the arithmetic before rounding is exact."""
     weight_dtype, grad_dtype, options = FORMATS[storage]
     rule, weights = fastopt.rules.SGD(lr=0.5, momentum=0.5), normal(SHAPE, weight_dtype)
     grad = normal(SHAPE, np.float16, seed=1).astype(grad_dtype)
     host, device = (
-        fastopt.Optimizer(w, rule, seed=5, **options) for w in (weights, upload(weights))
+        fastopt.Optimizer(w, rule, seed=5, backend=backend, **options)
+        for w, backend in ((weights, "numba"), (upload(weights), "cuda"))
     )
     host.step(grad)
     device.step(upload(grad))

@@ -1,6 +1,8 @@
 """What only hardware can show: torch, CuPy and Numba arrays, streams, graphs and large sizes."""
 
 import math
+import subprocess
+import sys
 import threading
 import time
 
@@ -171,6 +173,7 @@ def test_a_large_step_matches_the_reference_where_sampled(options):
         assert opt.step(torch.randn_like(weights)).step == step
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_sparse_adagrad_follows_torch():
     torch.manual_seed(0)
     table = randn(100_000, 64)
@@ -195,3 +198,12 @@ def test_elements_past_32_bits_move():
     info = fastopt.SGD(weights, lr=1, momentum=0.5, **options).step(torch.ones_like(weights))
     assert info.grad_norm == pytest.approx(math.sqrt(size), rel=1e-12)
     assert (weights.min().item(), weights.max().item()) == (-1, -1)
+
+
+def test_a_process_exits_quietly_with_steps_in_flight():
+    script = (
+        "import torch, fastopt; w = torch.ones(9, device='cuda'); "
+        "fastopt.kept = opt = fastopt.Adam(w, ema_decay=0.5); opt.step(w.clone())"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert b"Exception" not in result.stderr

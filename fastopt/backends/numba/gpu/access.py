@@ -11,8 +11,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from .packs import Pack, pack_class, pack_type
 from ..primitives import primitive
+from .packs import Pack, pack_class, pack_type
 
 # Where a pack lies in its arrays: its first element, the step between its elements, how many of
 # them exist, and whether it is whole, unbroken and aligned, so that wide accesses can move it.
@@ -50,6 +50,24 @@ def _emit_word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 def word(address: int, index: int) -> int:
     """One of the int64 at `address`, which must not change while the kernel runs."""
     return ctypes.c_int64.from_address(int(address + 8 * index)).value
+
+
+@cache
+def prefetcher(arrays: tuple[tuple[int, int], ...]) -> Callable[[int, int], None]:
+    """A function that asks the second cache level for one element of each of a span's arrays.
+
+    Each array is given by its word in the span, and its item size.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_INT64])
+        for position, size in arrays:
+            start = _emit_word(context, builder, signature, (args[0], _INT64(position)))
+            address = builder.add(start, builder.mul(args[1], _INT64(size)))
+            builder.asm(kind, "prefetch.global.L2 [$0];", "l", [address], True)
+        return context.get_dummy_value()
+
+    return primitive(lambda span, element: types.none, emit)(lambda span, element: None)
 
 
 @cache

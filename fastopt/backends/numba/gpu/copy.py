@@ -37,7 +37,7 @@ def copy_kernel(target: np.dtype, source: np.dtype, threads: int) -> Callable[..
         size: int,
         grid: int,
     ) -> None:
-        """Each of `axes` is a length and two strides. The first may be walked through row numbers."""
+        """Each of `axes` is a length and two strides. The first may go through row numbers."""
         for element in range(block() * threads + thread(), size, grid * threads):
             rest, to_address, from_address = element, to, origin
             for axis in range(ndim - 1, 0, -1):

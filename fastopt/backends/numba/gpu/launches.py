@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....device import DeviceArray, DeviceMemory
+from ....formats import INT8_CODES
 from ....spans import Span
 from .measure import Measured, measure_kernel
 from .records import NUMBER
@@ -22,7 +23,8 @@ class Sharing(NamedTuple):
     most_packs: int  # for each thread
 
 
-UPDATING, MEASURING = Sharing(16, 16), Sharing(8, 64)
+# Small shares use memory best. With int8 state, arithmetic is the bound instead.
+UPDATING, UPDATING_INT8, MEASURING = Sharing(16, 4), Sharing(16, 64), Sharing(4, 256)
 FEWEST_ROWS = 256  # that a sparse span's blocks are meant for, since later steps may bring more
 
 
@@ -51,17 +53,25 @@ class _Extent(NamedTuple):
         return _Extent(index, size, row_width, rows, span.group.rule.kind is not None)
 
 
-def _blocks(kind: Any, extents: list[_Extent], sharing: Sharing, driver: Any) -> np.ndarray:
+def _sharing(kind: Kind | Measured) -> Sharing:
+    if isinstance(kind, Measured):
+        return MEASURING
+    return UPDATING_INT8 if any(dtype == INT8_CODES for dtype, _ in kind.states) else UPDATING
+
+
+def _blocks(kind: Any, extents: list[_Extent], driver: Any) -> np.ndarray:
     """The four words of each block. Even an empty span has a block, which counts its step."""
+    sharing = _sharing(kind)
     enough = sharing.blocks_per_multiprocessor * driver.multiprocessors
     indices, sizes, row_widths, rows, _ = np.array(extents, np.int64).T
     if kind.walks_rows:
-        packs = (-(-row_widths // kind.width)).tolist()
-        shares = np.array([min(1 << (n - 1).bit_length(), WARP) for n in packs])
+        row_packs = (-(-row_widths // kind.width)).tolist()
+        shares = np.array([min(1 << (n - 1).bit_length(), WARP) for n in row_packs])
         counts = np.clip(-(-shares * rows // driver.threads), 1, enough)
     else:
         tile = driver.threads * kind.width
-        share = tile * int(np.clip(sizes.sum() // (enough * tile), 1, sharing.most_packs))
+        packs = int(np.clip(-(-sizes.sum() // (enough * tile)), 1, sharing.most_packs))
+        share = tile << (packs - 1).bit_length()
         shares, counts = np.full(len(extents), share), np.maximum(-(-sizes // share), 1)
     firsts = np.cumsum(counts) - counts
     blocks = np.repeat(np.stack([indices, -firsts, counts, shares], 1), counts, 0)
@@ -72,7 +82,6 @@ def _blocks(kind: Any, extents: list[_Extent], sharing: Sharing, driver: Any) ->
 def _planner(
     kind_of: Callable[[Span], Any],
     build: Callable[[Any, int], Any],
-    sharing: Sharing,
     spans: Sequence[Span],
     memory: DeviceMemory,
 ) -> Callable[[], list[Launch]]:
@@ -86,15 +95,15 @@ def _planner(
         # A user's rule is not among the sources that the disk cache answers for.
         lasting = extents[0].is_built_in
         kernel = queue.kernel(kind, kind.name, partial(build, kind, driver.threads), lasting)
-        blocks = memory.upload(_blocks(kind, extents, sharing, driver))
+        blocks = memory.upload(_blocks(kind, extents, driver))
         return Launch(kernel, len(blocks), blocks.address, blocks)
 
     return lambda: [launch(*item) for item in by_kind.items()]
 
 
 def updating(spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
-    return _planner(Kind.of, update_kernel, UPDATING, spans, memory)
+    return _planner(Kind.of, update_kernel, spans, memory)
 
 
 def measuring(spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
-    return _planner(Measured.of, measure_kernel, MEASURING, spans, memory)
+    return _planner(Measured.of, measure_kernel, spans, memory)

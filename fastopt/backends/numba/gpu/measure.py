@@ -1,7 +1,7 @@
 """The kernel that sums the squares of gradients, in a fixed order.
 
 Squares may overflow or underflow, so every sum is kept three times: of values scaled up, as they
-are, and scaled down. Memory is the bound, so the extra arithmetic costs nothing.
+are, and scaled down. Memory is the bound, so the extra arithmetic is hidden.
 """
 
 import math
@@ -26,7 +26,7 @@ Sums = tuple[Real, Real, Real]  # tiny, ordinary, huge
 _SCALE = 2.0**600  # of float64 values in the outer sums
 
 header_at = record_reader(records.HEADER)
-_, _, _load, _store = access(FLOAT64)
+_load, _store = access(FLOAT64)[2:]
 
 
 class Measured(NamedTuple):
@@ -115,7 +115,7 @@ def _finisher(threads: int) -> Callable[..., None]:
         store_total(scratch, _in_float64(sums, scale), own)
         if thread() == 0:
             # Should the step be refused, the span with the largest block is blamed.
-            size = bits_of(f32(_load(own, 1))) if _load(own, 2) < math.inf else 0x7FFFFFFF
+            size = bits_of(f32(_load(own, 1))) if _load(own, 2) < math.inf else records.NOT_FINITE
             atomic_max(status + records.RIVAL, size << RANK_BITS | LAST_RANK - index)
             fence()
             scratch[3 * threads] = atomic_add(status + records.MEASURED, 1) + 1
@@ -143,10 +143,11 @@ def measure_kernel(kind: Measured, threads: int) -> Callable[..., None]:
     def dense_sums(span: int, entry: int, aligned: bool) -> Sums:
         at, sums = word(entry, NUMBER) * word(entry, SHARE), (zero, zero, zero)
         end = minimum(at + word(entry, SHARE), word(span, SIZE))
-        while aligned & (at + tile <= end):
-            place = at + thread() * width, 1, width, True
-            sums = _add_squares(sums, read(span, place, 0, (0, 0)), scale)
-            at += tile
+        while aligned & (at + 2 * tile <= end):  # one load at a time would leave memory idle
+            a = read(span, (at + thread() * width, 1, width, True), 0, (0, 0))
+            b = read(span, (at + tile + thread() * width, 1, width, True), 0, (0, 0))
+            sums = _add_squares(_add_squares(sums, a, scale), b, scale)
+            at += 2 * tile
         for first in range(at + thread(), end, tile):
             place = first, threads, (end - first + threads - 1) // threads, False
             sums = _add_squares(sums, read(span, place, 0, (0, 0)), scale)

@@ -1,4 +1,4 @@
-"""A pack is the few elements that one thread holds in registers. Loops over it are unrolled here."""
+"""A pack is the few elements that one thread holds in registers. Loops over it are unrolled."""
 
 from collections import namedtuple
 from collections.abc import Callable
@@ -14,18 +14,22 @@ Pack = Any
 @cache
 def pack_class(width: int) -> Any:
     """Packs are the only named tuples in kernels, which is how `each` knows them."""
-    return namedtuple(f"Pack{width}", [f"x{i}" for i in range(width)])  # type: ignore[misc]
+    return namedtuple(f"Pack{width}", [f"x{i}" for i in range(width)])
 
 
 def pack_type(element: Any, width: int) -> Any:
     return types.NamedUniTuple(element, width, pack_class(width))
 
 
+def _is_tuple(x: Any) -> bool:
+    return isinstance(x, tuple | types.BaseTuple)
+
+
 def _width_in(x: Any) -> int:
     """Of the packs in a value or a Numba type; 0 if it has none."""
     if isinstance(x, types.NamedUniTuple) or hasattr(x, "_fields"):
         return len(x)
-    return max(map(_width_in, x), default=0) if isinstance(x, tuple | types.BaseTuple) else 0
+    return max(map(_width_in, x), default=0) if _is_tuple(x) else 0
 
 
 def _lane(x: Any, i: int) -> Any:
@@ -61,7 +65,7 @@ def _lane_type(kind: Any) -> Any:
 
 
 def _gathered_type(kind: Any, width: int) -> Any:
-    if isinstance(kind, types.BaseTuple):
+    if _is_tuple(kind):
         return types.BaseTuple.from_types([_gathered_type(part, width) for part in kind])
     return pack_type(kind, width)
 
@@ -86,8 +90,11 @@ def _caller(context: Any, builder: Any, function: Any, kinds: tuple[Any, ...]) -
     emit = context.get_function(function, signature)
 
     def call(values: Any) -> Any:
-        triples = zip(values, kinds, signature.args, strict=True)
-        return emit(builder, [context.cast(builder, *triple) for triple in triples])
+        given = [
+            context.cast(builder, *x) for x in zip(values, kinds, signature.args, strict=False)
+        ]
+        omitted = map(context.get_constant_undef, signature.args[len(kinds) :])
+        return emit(builder, [*given, *omitted])
 
     return call, signature.return_type
 
@@ -106,7 +113,7 @@ def _emit_each(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
     def gather(lanes: list[Any], kind: Any) -> Any:
         members = lanes
-        if isinstance(kind, types.BaseTuple):
+        if _is_tuple(kind):
             members = [
                 gather([builder.extract_value(x, n) for x in lanes], part)
                 for n, part in enumerate(kind)

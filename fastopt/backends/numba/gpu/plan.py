@@ -14,6 +14,7 @@ from ....formats import FLOAT64
 from ....memory import Array
 from ....spans import Extras, Operand, Outcome, Span
 from ... import plan
+from ...table import _glue
 from ..element import norm_limit, verdict
 from . import launches
 from .rebind import Rebinder
@@ -35,12 +36,12 @@ class Plan(plan.Plan):
             raise ValueError(f"a step on a GPU takes fewer than {LAST_RANK} parameters")
         memory = self._memory = counter.memory
         self._is_step = isinstance(spans[0].clock, DeviceArray)  # as opposed to a bare measurement
-        operands = [
-            *(span.grad for span in spans),
-            *(x for span in spans for x in (span.weights, span.copy, *span.state.values())),
+        others = (x for span in spans for x in (span.weights, span.copy, *span.state.values()))
+        arrays = [
+            x for x in (*(span.grad for span in spans), *others) if isinstance(x, DeviceArray)
         ]
-        operands = [array for array in operands if isinstance(array, DeviceArray)]
-        self._streams, self._borrowed = streams_of(operands), [x for x in operands if x.borrowed]
+        self._streams: Sequence[int] = streams_of(arrays)
+        self._borrowed = [array for array in arrays if array.borrowed]
         self._rebinder: Rebinder | None = None
         self._serial = 0
 
@@ -67,7 +68,6 @@ class Plan(plan.Plan):
         header["counted"], header["seed"] = extras.counted, np.uint64(extras.seed).view(np.int64)
         header["grad_scale"], header["squared_norm"] = scale, given or 0
         header["max_grad_norm"], header["max_grad_value"], header["norm_limit"] = bounds
-        self._table.touch_header()
         self._needs_norm = self._measures = extras.needs_norm
         if given is not None:  # then measuring serves only to name the parameter at fault
             applies = verdict(math.sqrt(given) / scale, scale, *bounds)[0]
@@ -85,7 +85,7 @@ class Plan(plan.Plan):
 
     def _run(self, measures: bool) -> Transfer:
         queue, table, rebinder = self._memory.queue, self._table, self._rebinder
-        if rebinder and rebinder.streams:
+        if rebinder and rebinder.streams is not None:
             self._streams, self._borrowed = rebinder.streams, rebinder.borrowed
         launch = queue.driver.launch
         with queue.on(self._streams) as stream:
@@ -108,6 +108,8 @@ class Plan(plan.Plan):
     def squared_norm(self) -> float:
         return float(np.frombuffer(self._run(True).result(), STATUS)["ordinary"][0])
 
-    def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> plan.Rebind:
+    def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> plan.Rebind | None:
+        if _glue is None:
+            return None
         self._rebinder = Rebinder(self._table, self._memory, spans, operands)
         return self._rebinder

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from .... import spans
 from ....formats import MAX_STATES
 from ..element import Element, verdict
-from ..formats import noise_key, state_phase, weight_phase
+from ..formats import even_noise, noise_key, state_phase, weight_phase
 from ..primitives import scalar, sqrt
 from . import records
 from .access import ALIGNMENT, access, atomic_add, atomic_max, atomic_swap, record_reader, word
@@ -21,8 +23,7 @@ FACTS = STATE_PHASE + MAX_STATES
 NOTHING, ZERO_ONLY, UPDATE = range(3)
 
 _status_at, _clock_at, _rule_at = map(record_reader, (records.STATUS, spans.CLOCK, spans.RULE))
-_, _, _load_integer, _store_integer = access(spans.CLOCK["step"])
-_NOT_FINITE = 0x7FFFFFFF  # a suspect's size
+_load_integer, _store_integer = access(np.dtype(np.int64))[2:]
 
 
 @scalar
@@ -48,7 +49,9 @@ def _judge(header: int, serial: int, reports: bool) -> tuple[bool, float]:
         status["steps"], status["applied"], status["norm"] = steps, apply, norm
         if not apply and not h["skip_nonfinite"]:
             # A combined norm may be too large through the fault of another call.
-            is_own = not h["has_squared_norm"] or status["suspect"] >> RANK_BITS == _NOT_FINITE
+            is_own = (
+                not h["has_squared_norm"] or status["suspect"] >> RANK_BITS == records.NOT_FINITE
+            )
             blame(header, serial, status["suspect"] & LAST_RANK if is_own else 0)
     return apply, factor
 
@@ -56,13 +59,14 @@ def _judge(header: int, serial: int, reports: bool) -> tuple[bool, float]:
 @scalar
 def _note_facts(header: int, span: int, step: int, facts: Any) -> None:
     key = noise_key(header_at(header)["seed"], word(span, records.ID))
+    offset = word(span, records.OFFSET)  # the phases are those of the span's first element
     addresses = word(span, records.WEIGHTS) | word(span, GRAD) | word(span, records.COPY)
     addresses |= (
         word(span, records.HISTORY) | word(span, records.LOW_BITS) | word(span, records.EMA)
     )
-    facts[WEIGHT_PHASE] = weight_phase(key, step)
+    facts[WEIGHT_PHASE] = even_noise(weight_phase(key, step), offset)
     for slot in range(MAX_STATES):
-        facts[STATE_PHASE + slot] = state_phase(key, step, slot)
+        facts[STATE_PHASE + slot] = even_noise(state_phase(key, step, slot), offset)
         addresses |= word(span, records.STATE + slot)
     if word(span, records.HISTORY):
         addresses |= 4 * word(span, records.SIZE)  # where its second plane starts

@@ -1,5 +1,7 @@
 """The records through which the host and a step's kernels talk to each other."""
 
+import numpy as np
+
 from ..records import PARAM, offset_of, words
 
 # One step's addresses and options, as the host last uploaded them.
@@ -10,10 +12,12 @@ HEADER = words(
 )
 
 # What the device writes. `blame` holds a step's serial number above a span's rank, so that it never
-# needs clearing. Measuring leaves the sum of squares in three scalings, and a `suspect` like that.
+# needs clearing. Measuring leaves the sum of squares in three scalings, and a `suspect`: the bits of
+# the largest block's sum above its span's rank. `rival` and `measured` are its scratch.
 STATUS = words("steps applied blame suspect rival measured", "norm tiny ordinary huge")
 RANK_BITS = 24
 LAST_RANK = 2**RANK_BITS - 1  # that of span 0: the first at fault has the highest
+NOT_FINITE = 0x7FFFFFFF  # in the place of a suspect's sum
 
 # Each block of a launch has four words: its span, which of that span's blocks it is, how many those
 # are, and the elements in each (for dense spans) or the threads for each row.
@@ -26,8 +30,8 @@ BLOCK_BYTES = 32
 SPAN_BYTES = PARAM.itemsize
 
 
-def _words(dtype: object, names: str) -> list[int]:
-    return [offset_of(dtype, name) // 8 for name in names.split()]  # type: ignore[arg-type]
+def _words(dtype: np.dtype, names: str) -> list[int]:
+    return [offset_of(dtype, name) // 8 for name in names.split()]
 
 
 # Positions among a record's int64.

@@ -9,12 +9,20 @@ import numpy as np
 
 from ....formats import BLOCK, FLOAT32, FLOAT64, INT8_CODES
 from ....formats import LOW_BITS as LOW_BITS_DTYPE
-from ..formats import block_scale, decode_int8, encode_int8, even_noise, hashed_noise, peak_bits
+from ..formats import (
+    block_noise,
+    block_scale,
+    decode_int8,
+    encode_int8,
+    even_noise,
+    hashed_noise,
+    peak_bits,
+)
 from ..primitives import f32, i32, maximum, scalar, select
 from ..storage import _HALVES
 from .access import Place, access, word
 from .packs import Pack, each, fold, pack_class
-from .records import LOW_BITS, OFFSET, SCALES, STATE, WEIGHTS
+from .records import LOW_BITS, SCALES, STATE, WEIGHTS
 from .threads import exchange, thread
 
 
@@ -35,7 +43,7 @@ class Codec(NamedTuple):
 class Lanes(NamedTuple):
     zeros: Pack
     only_present: Callable[[Pack, Place], Pack]  # zero or False for elements that do not exist
-    elements: Callable[[int, Place], Pack]  # the index of each in the whole parameter
+    elements: Callable[[Place], Pack]  # the index of each in its span
 
 
 def _to_real(real: np.dtype) -> Callable[[Any], Any]:
@@ -51,16 +59,16 @@ def lanes(real: np.dtype, width: int) -> Lanes:
         return each(select, (each(operator.lt, (numbers, place[2])), pack, False))
 
     @scalar
-    def elements(span: int, place: Place) -> Pack:
+    def elements(place: Place) -> Pack:
         steps = each(operator.mul, (numbers, place[1]))
-        return each(operator.add, (steps, word(span, OFFSET) + place[0]))
+        return each(operator.add, (steps, place[0]))
 
     return Lanes(pack_class(width)(*np.zeros(width, real)), only_present, elements)
 
 
 @cache
 def floats(dtype: np.dtype, real: np.dtype, width: int) -> Floats:
-    load, store, _, _ = access(dtype, width)
+    load, store = access(dtype, width)[:2]
     if dtype == real:
         return Floats(load, store)
     to_real = _to_real(real)
@@ -96,7 +104,7 @@ def _plain(position: int, dtype: np.dtype, real: np.dtype, width: int, noise: An
 
     @scalar
     def write_rounded(span: int, place: Place, values: Pack, phase: int) -> None:
-        bits = each(noise, (phase, elements(span, place)))
+        bits = each(noise, (phase, elements(place)))
         store(word(span, position), place, each(rounded, (each(f32, (values,)), bits)))
 
     return Codec(read, write_rounded)
@@ -106,7 +114,7 @@ def _plain(position: int, dtype: np.dtype, real: np.dtype, width: int, noise: An
 def weights(dtype: np.dtype, has_low_bits: bool, real: np.dtype, width: int) -> Codec:
     if not has_low_bits:
         return _plain(WEIGHTS, dtype, real, width, hashed_noise)
-    load, store, _, _ = access(LOW_BITS_DTYPE, width)
+    load, store = access(LOW_BITS_DTYPE, width)[:2]
     split, join = _HALVES[dtype].split, _HALVES[dtype].join
 
     @scalar
@@ -124,8 +132,8 @@ def weights(dtype: np.dtype, has_low_bits: bool, real: np.dtype, width: int) -> 
 
 def _int8(slot: int, signed: bool, real: np.dtype, width: int) -> Codec:
     """A block's packs belong to neighbouring threads, and a whole warp writes together."""
-    load, store, _, _ = access(INT8_CODES, width)
-    _, _, load_scale, store_scale = access(FLOAT32)
+    load, store = access(INT8_CODES, width)[:2]
+    load_scale, store_scale = access(FLOAT32)[2:]
     _, only_present, elements = lanes(real, width)
     team, to_real = BLOCK // width, _to_real(real)
     shift = BLOCK.bit_length() - 1
@@ -144,7 +152,7 @@ def _int8(slot: int, signed: bool, real: np.dtype, width: int) -> Codec:
             peak = maximum(i32(peak), exchange(i32(peak), distance, -1))
             distance *= 2
         scale = block_scale(peak, signed)
-        noise = each(even_noise, (phase, elements(span, place)))
+        noise = each(block_noise, (phase, elements(place)))
         store(word(span, STATE + slot), place, each(encode_int8, (x, scale, signed, noise)))
         if (thread() & team - 1 == 0) & (place[2] > 0):
             store_scale(word(span, SCALES + slot), place[0] >> shift, scale)

@@ -55,17 +55,17 @@ def simulate(
 
 @scalar
 def thread() -> int:
-    return cuda.threadIdx.x
+    return cuda.threadIdx.x  # type: ignore[return-value]
 
 
 @scalar
 def block() -> int:
-    return cuda.blockIdx.x
+    return cuda.blockIdx.x  # type: ignore[return-value]
 
 
 @scalar
 def barrier() -> None:
-    cuda.syncthreads()
+    cuda.syncthreads()  # type: ignore[call-arg]
 
 
 @scalar

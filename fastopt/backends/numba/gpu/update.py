@@ -11,9 +11,9 @@ from ....spans import Span
 from ..element import Element, average, condition, element_of, needs_conditioning, value_limit
 from ..primitives import Real, like, minimum, scalar, select
 from . import records, storage
-from .access import Place, access, word
+from .access import Place, access, prefetcher, word
 from .gradients import Sources, dense_row, gradient, place_in_row, sparse_row, team_of_thread
-from .packs import Pack, each, fold
+from .packs import each, fold
 from .prepare import (
     ACTION,
     ALIGNED,
@@ -69,6 +69,15 @@ class Kind(NamedTuple):
         """Elements in a pack: enough for 16-byte accesses to the widest array."""
         dtypes = self.weights, self.grad, *(dtype for dtype, _ in self.states)
         return 8 if all(dtype.itemsize <= 2 for dtype in dtypes) else 4
+
+    @property
+    def streams(self) -> tuple[tuple[int, int], ...]:
+        """The arrays that a dense step reads most: their words in a span, and their item sizes."""
+        dtypes = {records.WEIGHTS: self.weights, records.GRAD: self.grad}
+        dtypes.update({STATE + slot: dtype for slot, (dtype, _) in enumerate(self.states)})
+        if "low_bits" in self.extras:
+            dtypes[records.LOW_BITS] = self.weights
+        return tuple((position, dtype.itemsize) for position, dtype in dtypes.items())
 
     @property
     def name(self) -> str:
@@ -141,9 +150,13 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
     return update_pack
 
 
+AHEAD = EARLY = False
+
+
 def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     width, update_pack = kind.width, _pack_updater(kind)
     zero_gradient = gradient(kind.grad, False, kind.real, width).zero
+    prefetch, ahead = prefetcher(kind.streams), AHEAD
     tile, team, unused = WARP * width, BLOCK // width, (kind.real.type(0),) * 2
 
     @scalar
@@ -158,6 +171,9 @@ def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
         )
         while aligned & updates & (at + tile <= end):
             place = at + lane * width, 1, width, True
+            if ahead:
+                if at + threads * width + tile <= end:
+                    prefetch(span, place[0] + threads * width)
             held |= update_pack(span, place, step, 0, (0, 0), unused)[0]
             if zeroes:
                 zero_gradient(span, place, 0, (0, 0))
@@ -180,7 +196,7 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     by_row, is_sparse, zero = kind.by_row, kind.is_sparse, real.type(0)
     read_gradient, zero_gradient = gradient(kind.grad, is_sparse, real, width)
     read_weights = storage.weights(kind.weights, "low_bits" in kind.extras, real, width).read
-    _, _, load_state, store_state = access(real)
+    load_state, store_state = access(real)[2:]
     row_at = sparse_row if is_sparse else dense_row
 
     @scalar
@@ -228,11 +244,17 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
     shared_constants = shared_array(count + 1, kind.real)
     shared_facts = shared_array(FACTS, np.dtype(np.int32))
 
+    prefetch, early, width = prefetcher(kind.streams), EARLY and not kind.walks_rows, kind.width
+
     def update(header: int, blocks: int, serial: int, reports: int) -> None:
         """One launch of each step `reports` its outcome."""
         entry = blocks + records.BLOCK_BYTES * block()
         span = word(header, records.SPANS) + records.SPAN_BYTES * word(entry, INDEX)
         constants, facts = shared_constants(), shared_facts()
+        if early:
+            first = word(entry, NUMBER) * word(entry, SHARE) + thread() * width
+            if first < word(span, SIZE):
+                prefetch(span, first)
         if thread() == 0:
             prepare(header, entry, span, serial, (reports != 0) & (block() == 0), constants, facts)
         barrier()
