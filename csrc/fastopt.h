@@ -10,6 +10,8 @@
  * Calls are re-entrant, never print, exit or abort, and start no thread unless given a pool. A
  * dense step allocates nothing. A call that refuses its arguments has changed nothing. Results
  * have the same bits for any thread count, instruction set and floating-point mode of the host.
+ * (A result that rounds up to the smallest normal number is kept by x86-64, and flushed by
+ * AArch64.)
  *
  * Start every struct from zero: zero is each field's default. Later versions of one ABI give
  * meaning to the `reserved` fields, which must be zero until then, and never move a field. */

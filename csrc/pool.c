@@ -12,7 +12,7 @@
 #include "internal.h"
 
 /* Long enough to bridge back-to-back passes, short enough not to hold a core against the host. */
-enum { SPIN_NANOSECONDS = 50000 };
+enum { SPIN_NANOSECONDS = 200000 };
 
 /* The caller moves IDLE to OFFERED or STOP, and OFFERED back to IDLE. The worker moves OFFERED to
  * TAKEN, and TAKEN to IDLE. */

@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 under Hugging Face's Trainer with torch's AdamW and with fastopt's,
 compares the loss curves, and resumes fastopt's run from the checkpoint at its middle.
 
-    pip install 'fastopt[torch]' transformers accelerate
+    pip install '.[torch]' transformers accelerate
     python examples/finetune_distilgpt2.py
 
 It downloads the model (350 MB) and writes 2 GB to a temporary folder. The text is Python's help.

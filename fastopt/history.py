@@ -11,7 +11,7 @@ def pyplot() -> Any:
     try:
         import matplotlib.pyplot
     except ImportError as error:
-        raise ImportError("plotting needs matplotlib: pip install 'fastopt[plot]'") from error
+        raise ImportError("plotting needs matplotlib: pip install matplotlib") from error
     return matplotlib.pyplot
 
 

@@ -143,7 +143,7 @@ def test_the_demo_refuses_bad_arguments_before_it_starts(run, monkeypatch):
     assert "--size must be at least 1" in run("demo --size 0", status=1)
     assert "there is no folder" in run("demo --plot absent/curves.png", status=1)
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    assert "fastopt[plot]" in run("demo --plot curves.png", status=1)
+    assert "pip install matplotlib" in run("demo --plot curves.png", status=1)
 
 
 def test_the_demos_gradients_are_the_losss():

@@ -29,7 +29,7 @@ from .primitives import i32
 from .records import offset_of, words
 
 # Long enough to bridge back-to-back passes, short enough not to hold a core against the host.
-_SPIN_NANOSECONDS = 50_000
+_SPIN_NANOSECONDS = 200_000
 _MONOTONIC, _SET_MASK = time.CLOCK_MONOTONIC, int(signal.SIG_SETMASK)
 _OPAQUE = 128  # bytes: room for any system's mutex, condition or signal set
 
