@@ -110,6 +110,11 @@ class DeviceArray:
             raise ValueError(f"an array on {self.memory} reaches the host only as a copy")
         return np.asarray(self.memory.take(self), dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .memory import uploaded
+
+        return uploaded, (self.memory.ordinal, self.memory.take(self))
+
     def __float__(self) -> float:
         return float(self.memory.take(self).item())
 

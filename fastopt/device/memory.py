@@ -143,6 +143,12 @@ def memory_on(ordinal: int) -> DeviceMemory:
     return _memories[ordinal]
 
 
+def uploaded(ordinal: int, values: np.ndarray) -> DeviceArray:
+    """For unpickling, which may come before any other use of CUDA."""
+    DRIVER.start()
+    return memory_on(ordinal).upload(values)
+
+
 def current_memory() -> DeviceMemory:
     """That of the calling thread's device."""
     return memory_on(DRIVER.current_ordinal())

@@ -1,5 +1,6 @@
 """Device arrays in any layout, new ones at each step, and their state on the way to the host."""
 
+import copy
 import gc
 import weakref
 from types import SimpleNamespace
@@ -158,6 +159,15 @@ def test_a_checkpoint_moves_to_the_host_and_back(tmp_path):
     second.load(tmp_path / "state")
     assert [opt.step(random((3, 5), dtype)).step for opt in (first, second)] == [3, 3]
     assert bits(second) == bits(first)
+
+
+def test_an_optimizer_and_its_average_can_be_copied():
+    opt = train(PLAIN["Adam"], FORMATS["float32"], 5, ema_decay=0.5)
+    twin, average = copy.deepcopy(opt), copy.deepcopy(opt.ema)
+    assert np.array_equal(average, opt.ema)
+    assert [x.step(random(5)).step for x in (opt, twin)] == [3, 3]
+    assert bits(twin) == bits(opt)
+    assert not np.array_equal(average, opt.ema)
 
 
 def test_master_weights_and_reset_rows():

@@ -53,24 +53,6 @@ def word(address: int, index: int) -> int:
 
 
 @cache
-def prefetcher(arrays: tuple[tuple[int, int], ...]) -> Callable[[int, int], None]:
-    """A function that asks the second cache level for one element of each of a span's arrays.
-
-    Each array is given by its word in the span, and its item size.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [_INT64])
-        for position, size in arrays:
-            start = _emit_word(context, builder, signature, (args[0], _INT64(position)))
-            address = builder.add(start, builder.mul(args[1], _INT64(size)))
-            builder.asm(kind, "prefetch.global.L2 [$0];", "l", [address], True)
-        return context.get_dummy_value()
-
-    return primitive(lambda span, element: types.none, emit)(lambda span, element: None)
-
-
-@cache
 def record_reader(dtype: np.dtype) -> Callable[[int], Any]:
     """A function from an address to the record there, whose fields can be set."""
     kind = numba.from_dtype(dtype)

@@ -3,7 +3,7 @@
 try:
     from ....device.memory import DRIVER
 except ModuleNotFoundError as error:
-    raise ImportError("it needs numba-cuda: pip install 'fastopt[cuda]'") from error
+    raise ImportError("it needs numba-cuda: install fastopt's cuda extra") from error
 
 try:
     DRIVER.start()

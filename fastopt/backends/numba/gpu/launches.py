@@ -24,7 +24,8 @@ class Sharing(NamedTuple):
 
 
 # Small shares use memory best. With int8 state, arithmetic is the bound instead.
-UPDATING, UPDATING_INT8, MEASURING = Sharing(16, 4), Sharing(16, 64), Sharing(4, 256)
+UPDATING, UPDATING_HALVES, UPDATING_INT8 = Sharing(16, 4), Sharing(16, 8), Sharing(16, 64)
+MEASURING = Sharing(4, 256)
 FEWEST_ROWS = 256  # that a sparse span's blocks are meant for, since later steps may bring more
 
 
@@ -56,7 +57,9 @@ class _Extent(NamedTuple):
 def _sharing(kind: Kind | Measured) -> Sharing:
     if isinstance(kind, Measured):
         return MEASURING
-    return UPDATING_INT8 if any(dtype == INT8_CODES for dtype, _ in kind.states) else UPDATING
+    if any(dtype == INT8_CODES for dtype, _ in kind.states):
+        return UPDATING_INT8
+    return UPDATING_HALVES if kind.weights.itemsize == 2 else UPDATING
 
 
 def _blocks(kind: Any, extents: list[_Extent], driver: Any) -> np.ndarray:

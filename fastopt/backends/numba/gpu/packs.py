@@ -90,11 +90,8 @@ def _caller(context: Any, builder: Any, function: Any, kinds: tuple[Any, ...]) -
     emit = context.get_function(function, signature)
 
     def call(values: Any) -> Any:
-        given = [
-            context.cast(builder, *x) for x in zip(values, kinds, signature.args, strict=False)
-        ]
-        omitted = map(context.get_constant_undef, signature.args[len(kinds) :])
-        return emit(builder, [*given, *omitted])
+        given = [context.cast(builder, *x) for x in zip(values, kinds, signature.args, strict=True)]
+        return emit(builder, given)
 
     return call, signature.return_type
 

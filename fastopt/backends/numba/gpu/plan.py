@@ -76,10 +76,9 @@ class Plan(plan.Plan):
             self._prepare_measuring()
 
     def _prepare_measuring(self) -> None:
-        with self._memory.queue.on(self._streams):
-            self._measuring = self._plan_measuring()
-            count = sum(launch.count for launch in self._measuring)
-            self._partials = self._memory.empty((count, 3), FLOAT64)
+        self._measuring = self._plan_measuring()
+        count = sum(launch.count for launch in self._measuring)
+        self._partials = self._memory.empty((count, 3), FLOAT64)
         self._table.header["partials"] = self._partials.address
         self._table.header["measuring_blocks"] = count
 

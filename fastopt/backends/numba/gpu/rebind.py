@@ -34,11 +34,8 @@ class Rebinder:
         entries, start = [], table.spans.ctypes.data
         for index, role, _, array, written in operands:
             weights: Any = operands[index].array
-            flags, rows = (
-                _WRITTEN * written | _OPTIONAL * (role in ("grad", "copy")),
-                spans[index].rows,
-            )
-            like = (weights if array is None else array).footprint
+            flags = _WRITTEN * written | _OPTIONAL * (role in ("grad", "copy"))
+            like, rows = (weights if array is None else array).footprint, spans[index].rows
             if role == "grad" and rows is not None:
                 flags |= _ANY_LENGTH
                 like = footprint_at(
@@ -113,10 +110,8 @@ class Rebinder:
         if not isinstance(grad, Rows):
             raise TypeError("it was Rows")
         table_rows, most_rows = self._sparse[index]
-        rows, values = (
-            row_indices(grad.indices, table_rows, "indices"),
-            self._footprint(grad.values),
-        )
+        rows = row_indices(grad.indices, table_rows, "indices")
+        values = self._footprint(grad.values)
         if values is None or values.shape[: rows.ndim] != rows.shape or rows.size > most_rows:
             raise ValueError("its values do not match its rows, or they are too many")
         self._table.set_rows(index, rows.reshape(-1))

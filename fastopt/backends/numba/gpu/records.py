@@ -12,8 +12,8 @@ HEADER = words(
 )
 
 # What the device writes. `blame` holds a step's serial number above a span's rank, so that it never
-# needs clearing. Measuring leaves the sum of squares in three scalings, and a `suspect`: the bits of
-# the largest block's sum above its span's rank. `rival` and `measured` are its scratch.
+# needs clearing. Measuring leaves the sum of squares in three scalings, and a `suspect`: the bits
+# of the largest block's sum above its span's rank. `rival` and `measured` are its scratch.
 STATUS = words("steps applied blame suspect rival measured", "norm tiny ordinary huge")
 RANK_BITS = 24
 LAST_RANK = 2**RANK_BITS - 1  # that of span 0: the first at fault has the highest

@@ -20,7 +20,7 @@ _INT32 = ir.IntType(32)
 _SHARED = 3  # its address space
 
 if getattr(cuda, "implementation", None) != "NVIDIA":
-    raise ImportError("it needs numba-cuda: pip install 'fastopt[cuda]'")
+    raise ImportError("it needs numba-cuda: install fastopt's cuda extra")
 
 
 def require_compiler() -> None:
@@ -30,7 +30,7 @@ def require_compiler() -> None:
         except AttributeError as error:
             raise ImportError(
                 f"this numba-cuda cannot compile under NumPy {np.__version__}: "
-                "pip install 'fastopt[cuda]'"
+                "install fastopt's cuda extra"
             ) from error
 
 

@@ -1,5 +1,6 @@
 """The kernel that updates every span of one kind: decode a pack, apply the rule, encode."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ from ....spans import Span
 from ..element import Element, average, condition, element_of, needs_conditioning, value_limit
 from ..primitives import Real, like, minimum, scalar, select
 from . import records, storage
-from .access import Place, access, prefetcher, word
+from .access import Place, access, word
 from .gradients import Sources, dense_row, gradient, place_in_row, sparse_row, team_of_thread
-from .packs import each, fold
+from .packs import Pack, each, fold
 from .prepare import (
     ACTION,
     ALIGNED,
@@ -71,20 +72,18 @@ class Kind(NamedTuple):
         return 8 if all(dtype.itemsize <= 2 for dtype in dtypes) else 4
 
     @property
-    def streams(self) -> tuple[tuple[int, int], ...]:
-        """The arrays that a dense step reads most: their words in a span, and their item sizes."""
-        dtypes = {records.WEIGHTS: self.weights, records.GRAD: self.grad}
-        dtypes.update({STATE + slot: dtype for slot, (dtype, _) in enumerate(self.states)})
-        if "low_bits" in self.extras:
-            dtypes[records.LOW_BITS] = self.weights
-        return tuple((position, dtype.itemsize) for position, dtype in dtypes.items())
-
-    @property
     def name(self) -> str:
         states = (f"{dtype.name}{'s' * signed}" for dtype, signed in self.states)
         copy = [] if self.copy is None else ["copy", self.copy.name]
         parts = self.weights.name, self.grad.name, *states, *sorted(self.extras), *copy
         return "_".join((self.element.name, *parts)) + "_rows" * self.is_sparse
+
+
+@scalar
+def _conditioned(k: Any, g: Pack, w: Pack) -> Pack:
+    if (k[2] < like(k[2], math.inf)) | (k[3] != like(k[3], 0)):  # a bound on values, or L2 decay
+        return each(condition, (k, g, w, True, True))
+    return each(condition, (k, g, w, False, False))
 
 
 def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
@@ -116,7 +115,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
         state = read0(span, place), read1(span, place), read2(span, place), read3(span, place)
         ema = read_wide(word(span, EMA), place) if has_ema else zeros
         if conditioned:
-            g = each(condition, (k, g, w))
+            g = _conditioned(k, g, w)
         square = g2 = each(operator.mul, (g, g))
         if by_row:
             g2 = each(operator.add, (zeros, of_row[0]))
@@ -150,13 +149,9 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
     return update_pack
 
 
-AHEAD = EARLY = False
-
-
 def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     width, update_pack = kind.width, _pack_updater(kind)
     zero_gradient = gradient(kind.grad, False, kind.real, width).zero
-    prefetch, ahead = prefetcher(kind.streams), AHEAD
     tile, team, unused = WARP * width, BLOCK // width, (kind.real.type(0),) * 2
 
     @scalar
@@ -171,9 +166,6 @@ def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
         )
         while aligned & updates & (at + tile <= end):
             place = at + lane * width, 1, width, True
-            if ahead:
-                if at + threads * width + tile <= end:
-                    prefetch(span, place[0] + threads * width)
             held |= update_pack(span, place, step, 0, (0, 0), unused)[0]
             if zeroes:
                 zero_gradient(span, place, 0, (0, 0))
@@ -219,7 +211,7 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
                     place = place_in_row(row, column, row_width, width, aligned)
                     g = read_gradient(span, place, row, sources)
                     if step[1]:
-                        g = each(condition, (step[0], g, read_weights(span, place)))
+                        g = _conditioned(step[0], g, read_weights(span, place))
                     mean += fold(operator.add, each(operator.mul, (g, g)))
                 mean = team_sum(mean, team) / like(mean, row_width)
             for column in range(lane * width, row_width, team * width):
@@ -244,17 +236,11 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
     shared_constants = shared_array(count + 1, kind.real)
     shared_facts = shared_array(FACTS, np.dtype(np.int32))
 
-    prefetch, early, width = prefetcher(kind.streams), EARLY and not kind.walks_rows, kind.width
-
     def update(header: int, blocks: int, serial: int, reports: int) -> None:
         """One launch of each step `reports` its outcome."""
         entry = blocks + records.BLOCK_BYTES * block()
         span = word(header, records.SPANS) + records.SPAN_BYTES * word(entry, INDEX)
         constants, facts = shared_constants(), shared_facts()
-        if early:
-            first = word(entry, NUMBER) * word(entry, SHARE) + thread() * width
-            if first < word(span, SIZE):
-                prefetch(span, first)
         if thread() == 0:
             prepare(header, entry, span, serial, (reports != 0) & (block() == 0), constants, facts)
         barrier()
