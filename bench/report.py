@@ -1,4 +1,4 @@
-"""Turns pytest-benchmark's results into a table, and with --docs into the manual's table and chart."""
+"""Prints pytest-benchmark's results as a table. --docs puts it, and a chart, in the manual."""
 
 import argparse
 import json
@@ -49,7 +49,8 @@ def row(result: dict) -> list[str]:
 def table(results: dict) -> str:
     head = ["#", "Case", "Median", "p99", "Fastest peer", "Ratio", "Target", "Of the floor"]
     rows = [head, ["---"] * len(head), *map(row, results["benchmarks"])]
-    machine = f"{results['machine_info']['cpu']['brand_raw']}, {threads.limit} threads, {backends.load('c').describe()}"
+    processor = results["machine_info"]["cpu"]["brand_raw"]
+    machine = f"{processor}, {threads.limit} threads, {backends.load('c').describe()}"
     versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows) + f"\n\n{machine}; {versions}.\n"
 

@@ -48,7 +48,7 @@ def ours(work: Lookups, table: np.ndarray | None = None, **options: Any) -> Cont
 
 def torch_sparse_adam(work: Lookups) -> Contender:
     table, values = torch.from_numpy(work.table()), torch.from_numpy(work.values())
-    opt = torch.optim.SparseAdam([table], lr=work.rule.lr)
+    opt = torch.optim.SparseAdam([table], lr=work.rule.lr, eps=work.rule.hyperparameters["eps"])
     grads = itertools.cycle(
         [
             torch.sparse_coo_tensor(

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from . import arrays
 from .formats import INT8_CODES
-from .layout import Order, Staging, c_order, order_for
+from .layout import Order, Staging, c_order, inverse_of, is_flat_in, order_for
 from .memory import Array, Memory
 from .overlap import refuse_overlap
 from .rows import Rows, require_values, row_indices
@@ -37,6 +39,22 @@ class Parameter:
                 f"but is now {weights.dtype} of shape {weights.shape}"
             )
         return weights
+
+
+def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[Any]:
+    """`grads`, or a new list in which NumPy arrays that are not flat in their weights' order are
+    copies that are. A kept plan can take those, so one such gradient does not slow all the rest."""
+    tidy = grads
+    for index, (grad, parameter) in enumerate(zip(grads, parameters, strict=True)):
+        order = parameter.order
+        if (
+            type(grad) is np.ndarray
+            and grad.shape == parameter.shape
+            and not is_flat_in(grad, order)
+        ):
+            tidy = list(grads) if tidy is grads else tidy
+            tidy[index] = grad.transpose(order).copy().transpose(inverse_of(order))
+    return tidy
 
 
 def _refuse_rows(parameter: Parameter, state: Mapping[str, Array]) -> None:

@@ -5,20 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import arrays, backends
-from .backends.plan import Plan, Rebind
-from .binding import Binding, Parameter
+from . import backends
+from .backends.plan import Plan
+from .binding import Binding, Parameter, in_weights_order
 from .deferred import Ledger
 from .errors import NonFiniteGradientError
 from .interrupts import uninterrupted
 from .memory import HOST, Array, Memory
-from .rows import Rows
+from .plans import Call, KeptPlans
 from .spans import Extras
 from .verify import Check, probe
 
-# Lists of weights, gradients and copies (empty if unused), as the caller gave them. A fourth list
-# holds every state array, if those may differ from the last call's.
-Call = tuple[list[Any], ...]
 States = Sequence[Mapping[str, Array]]
 
 
@@ -31,20 +28,10 @@ class StepInfo(NamedTuple):
     skipped: bool
 
 
-def viewed(item: Any) -> Any:
-    """NumPy's view of another library's array, which a plan's fast check can then judge."""
-    if item is None or type(item) is np.ndarray:
-        return item
-    if isinstance(item, Rows):
-        return Rows(item.indices, viewed(item.values))
-    view = arrays.view_of(item, "a gradient or weight")
-    return item if view is None else view
-
-
 class Dispatcher:
     """Steps a fixed list of parameters. It is not thread-safe, and keeps no caller's array alive.
 
-    The first call is validated in full. Later ones reuse its plan for as long as the backend's
+    The first call is validated in full. Later ones reuse a plan for as long as the backend's
     fast check finds that their arrays are alike. On a device, steps do not wait for their outcome
     unless they are compared with the reference: a ledger follows them.
     """
@@ -57,10 +44,8 @@ class Dispatcher:
         in_c_library = self._first_group.rule.kind is not None
         self.backend = backends.choose(backend, memory, in_c_library)
         self._counter = memory.zeros((1,), np.dtype(np.int64))
-        self._extras = Extras()
-        self._plan: Plan
-        self._rebind: Rebind | None = None
-        self._with_copies = False
+        self._kept = KeptPlans()
+        self.accepts = self._kept.find
         self._compares = check in ("sample", "full")
         self._ledger = None if memory is HOST or self._compares else Ledger()
 
@@ -93,27 +78,22 @@ class Dispatcher:
 
     def forget_plan(self) -> None:
         """Call this after replacing a state array, or changing a rule's variant."""
-        self._rebind = None
-
-    def accepts(self, call: Call, extras: Extras) -> bool:
-        """Whether the kept plan fits this call. If so, it now stands for it."""
-        rebind = self._rebind
-        if not rebind or (not call[2]) is self._with_copies:
-            return False
-        if extras is not self._extras:
-            if extras.variant != self._extras.variant:
-                return False
-            self._plan.configure(extras)
-            self._extras = extras
-        return rebind(*call) or rebind(*(list(map(viewed, items)) for items in call))
+        self._kept.clear()
 
     def step(self, call: Call, states: States, extras: Extras, accepted: bool = False) -> StepInfo:
-        if accepted or self.accepts(call, extras):
-            if self._plan.uninterruptible:
-                outcome = self._plan.step()
+        """`accepted` says that `accepts` has just been true for this call."""
+        if not (accepted or (accepted := self.accepts(call, extras)) or extras.zero_grads):
+            grads = in_weights_order(call[1], self.parameters)
+            if grads is not call[1]:
+                call = (call[0], grads, *call[2:])
+                accepted = self.accepts(call, extras)
+        if accepted:
+            plan = self._kept.latest.plan  # type: ignore[union-attr]
+            if plan.uninterruptible:
+                outcome = plan.step()
             else:
                 with uninterrupted():
-                    outcome = self._plan.step()
+                    outcome = plan.step()
                     if self._ledger:
                         return self._defer(outcome, extras)
         else:
@@ -139,7 +119,6 @@ class Dispatcher:
         self._plan_for(call, states, extras)[1].prepare()
 
     def _plan_for(self, call: Call, states: States, extras: Extras) -> tuple[Binding, Plan]:
-        self._rebind = None
         weights, grads, copies = call[:3]
         bound = Binding(
             self.parameters, self.memory, weights, grads, copies, states, extras.zero_grads
@@ -151,8 +130,7 @@ class Dispatcher:
         if not self._compares and not bound.staging.copied:
             rebind = plan.remember(bound.spans, bound.operands)
             if rebind:
-                self._plan, self._extras, self._with_copies = plan, extras, bool(copies)
-                self._rebind = rebind
+                self._kept.keep(plan, rebind, call, extras)
         return bound, plan
 
     def _defer(self, outcome: Any, extras: Extras) -> Any:

@@ -27,6 +27,10 @@ def memory_order(array: Array) -> Order:
     return tuple(sorted(axes, key=lambda axis: -abs(array.strides[axis])))
 
 
+def inverse_of(order: Order) -> Order:
+    return tuple(map(order.index, range(len(order))))
+
+
 def order_for(ndim: int, order: Order) -> Order:
     """A parameter's order, for an array of its state that may have a leading axis of planes."""
     if ndim == len(order):
@@ -37,7 +41,7 @@ def order_for(ndim: int, order: Order) -> Order:
 def zeros_in(order: Order, shape: tuple[int, ...], dtype: np.dtype, beside: Array) -> Array:
     """Zeros in the memory of `beside`, flat in `order`."""
     array = memory_of(beside).zeros(tuple(shape[axis] for axis in order), dtype, beside)
-    return array.transpose(tuple(order.index(axis) for axis in range(len(order))))
+    return array.transpose(inverse_of(order))
 
 
 class Staging:

@@ -8,9 +8,9 @@ import numpy as np
 
 from . import arrays, backends
 from .backends.plan import Plan, Rebind
-from .dispatch import viewed
 from .layout import Staging, c_order, memory_order
 from .memory import Array, memory_of
+from .plans import viewed
 from .recent import Recent
 from .rows import Rows, require_values, row_indices
 from .rules import SGD

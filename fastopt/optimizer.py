@@ -9,10 +9,11 @@ from typing import Any
 
 from . import arrays, snapshot, threads, validation
 from .buckets import BucketedStep
-from .dispatch import Call, Dispatcher, StepInfo
+from .dispatch import Dispatcher, StepInfo
 from .groups import GroupOptions, ParamGroups
 from .interrupts import uninterrupted
 from .memory import memory_of
+from .plans import Call
 from .rules import Rule
 from .settings import OPTIONS, Settings
 from .spans import Extras

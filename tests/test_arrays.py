@@ -83,6 +83,22 @@ def test_arrays_dense_in_the_same_order_are_not_copied(monkeypatch):
     assert opt.step(grad).step == 1
 
 
+@each_kernel_backend
+def test_calls_that_take_turns_are_validated_once_each(backend, monkeypatch):
+    weights = [np.zeros((2, 2), np.float32) for _ in range(3)]
+    opt, grad = fastopt.SGD(weights, lr=1, backend=backend), np.float32([[1, 2], [3, 4]])
+    calls = [
+        [grad.astype(bfloat16), None, None],
+        [None, np.asfortranarray(grad, np.float64), None],
+        [None, None, fastopt.Rows(np.arange(2), grad)],
+    ]
+    for _ in range(3):
+        for grads in calls:
+            opt.step(grads)
+        monkeypatch.setattr("fastopt.dispatch.Binding", None)
+    assert [w.tolist() for w in weights] == [(-3 * grad).tolist()] * 3
+
+
 class OnlyDLPack:
     def __init__(self, values):
         self.values = np.float32(values)

@@ -105,8 +105,10 @@ class Piece:
         """Round and store, on the host."""
         span, state, rule = self.span, self.span.state, self.span.group.rule
 
-        def noise(slot: int | None) -> np.ndarray:
-            return formats.noise(seed, span.id, step, span.offset + self.indices, slot)
+        def noise(slot: int | None, shared: bool = False) -> np.ndarray:
+            # In a block of int8 state, elements 16 apart share their noise.
+            elements = self.indices - self.indices % BLOCK // 16 * 16 if shared else self.indices
+            return formats.noise(seed, span.id, step, span.offset + elements, slot)
 
         weights, dtype = values["weights"].ravel(), span.weights.dtype
         if span.copy is not None:
@@ -121,7 +123,7 @@ class Piece:
             array, new = state[name], values[name].ravel()
             if array.dtype == INT8_CODES:
                 new, state[scale_name(name)][self._blocks] = formats.encode_int8(
-                    new, signed, noise(slot)
+                    new, signed, noise(slot, shared=True)
                 )
             elif array.dtype == BFLOAT16:
                 new = formats.round_to(BFLOAT16, new, noise(slot))
