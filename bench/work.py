@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +55,10 @@ class Contender:
 
 def ours(work: Work, **options: Any) -> Contender:
     weights, grads, extras = work.weights(), work.grads(), work.step_options
-    opt = fastopt.Optimizer(weights, work.rule, **work.options, **options)
-    step = (lambda: opt.step(grads, **extras)) if extras else (lambda: opt.step(grads))
-    return Contender(step, lambda: opt.read_master()[0])
+    single = len(weights) == 1
+    opt = fastopt.Optimizer(weights[0] if single else weights, work.rule, **work.options, **options)
+    step = partial(opt.step, grads[0] if single else grads, **extras)
+    return Contender(step, lambda: opt.read_master() if single else opt.read_master()[0])
 
 
 class _Arrays(ctypes.Structure):

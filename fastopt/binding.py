@@ -47,11 +47,8 @@ def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[
     tidy = grads
     for index, (grad, parameter) in enumerate(zip(grads, parameters, strict=True)):
         order = parameter.order
-        if (
-            type(grad) is np.ndarray
-            and grad.shape == parameter.shape
-            and not is_flat_in(grad, order)
-        ):
+        usable = type(grad) is np.ndarray and grad.shape == parameter.shape
+        if usable and not is_flat_in(grad, order):
             tidy = list(grads) if tidy is grads else tidy
             tidy[index] = grad.transpose(order).copy().transpose(inverse_of(order))
     return tidy

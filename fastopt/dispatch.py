@@ -12,7 +12,7 @@ from .deferred import Ledger
 from .errors import NonFiniteGradientError
 from .interrupts import uninterrupted
 from .memory import HOST, Array, Memory
-from .plans import Call, KeptPlans
+from .plans import Call, KeptPlan, KeptPlans
 from .spans import Extras
 from .verify import Check, probe
 
@@ -26,6 +26,9 @@ class StepInfo(NamedTuple):
     lr: float  # of the first group
     grad_norm: float | None  # unscaled, before clipping; None when no norm was needed
     skipped: bool
+
+
+_new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 class Dispatcher:
@@ -45,7 +48,6 @@ class Dispatcher:
         self.backend = backends.choose(backend, memory, in_c_library)
         self._counter = memory.zeros((1,), np.dtype(np.int64))
         self._kept = KeptPlans()
-        self.accepts = self._kept.find
         self._compares = check in ("sample", "full")
         self._ledger = None if memory is HOST or self._compares else Ledger()
 
@@ -80,23 +82,16 @@ class Dispatcher:
         """Call this after replacing a state array, or changing a rule's variant."""
         self._kept.clear()
 
+    def accepts(self, call: Call, extras: Extras) -> bool:
+        """Whether a kept plan fits this call. If so, it now stands for it."""
+        return self._kept.find(call, extras)
+
     def step(self, call: Call, states: States, extras: Extras, accepted: bool = False) -> StepInfo:
         """`accepted` says that `accepts` has just been true for this call."""
-        if not (accepted or (accepted := self.accepts(call, extras)) or extras.zero_grads):
-            grads = in_weights_order(call[1], self.parameters)
-            if grads is not call[1]:
-                call = (call[0], grads, *call[2:])
-                accepted = self.accepts(call, extras)
-        if accepted:
-            plan = self._kept.latest.plan  # type: ignore[union-attr]
-            if plan.uninterruptible:
-                outcome = plan.step()
-            else:
-                with uninterrupted():
-                    outcome = plan.step()
-                    if self._ledger:
-                        return self._defer(outcome, extras)
-        else:
+        kept = self._kept.latest
+        if kept is None or not (accepted or kept.accepts(call, extras)):
+            call, kept = self._search(call, extras)
+        if kept is None:
             bound, plan = self._plan_for(call, states, extras)
             full = self._check == "full"
             check = Check(bound.spans, extras, self.backend, full) if self._compares else None
@@ -107,16 +102,33 @@ class Dispatcher:
                     return self._defer(outcome, extras)
             if check:
                 check.compare(outcome)
+        elif kept.plan.uninterruptible:
+            outcome = kept.plan.step()
+        else:
+            with uninterrupted():
+                outcome = kept.plan.step()
+                if self._ledger:
+                    return self._defer(outcome, extras)
 
         steps, norm, applied, culprit = outcome
         if culprit is not None:
             label = self.parameters[culprit].label if culprit >= 0 else None
             raise NonFiniteGradientError(label, applied)
-        return tuple.__new__(StepInfo, (steps, self._first_group.lr, norm, not applied))
+        return _new_tuple(StepInfo, (steps, self._first_group.lr, norm, not applied))
 
     def prepare(self, call: Call, states: States, extras: Extras) -> None:
         """Do all that `step` would, short of stepping."""
         self._plan_for(call, states, extras)[1].prepare()
+
+    def _search(self, call: Call, extras: Extras) -> tuple[Call, KeptPlan | None]:
+        """The call, which may now hold copies of some gradients, and a kept plan that fits it."""
+        found = self._kept.search(call, extras)
+        if not found and not extras.zero_grads:
+            grads = in_weights_order(call[1], self.parameters)
+            if grads is not call[1]:
+                call = (call[0], grads, *call[2:])
+                found = self._kept.find(call, extras)
+        return call, self._kept.latest if found else None
 
     def _plan_for(self, call: Call, states: States, extras: Extras) -> tuple[Binding, Plan]:
         weights, grads, copies = call[:3]

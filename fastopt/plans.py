@@ -53,7 +53,7 @@ def _pattern(call: Call, extras: Extras) -> Hashable:
 
 
 class KeptPlans:
-    """None of them keeps a caller's array alive. `latest` is the one that was last found or kept."""
+    """None of them keeps a caller's array alive. `latest` is the one last found or kept."""
 
     def __init__(self) -> None:
         self.latest: KeptPlan | None = None
@@ -62,13 +62,14 @@ class KeptPlans:
     def find(self, call: Call, extras: Extras) -> bool:
         """Whether one of them fits. If so it is now `latest`, and stands for this call."""
         latest = self.latest
-        if latest is None:
-            return False
-        if latest.accepts(call, extras):
-            return True
+        return latest is not None and (latest.accepts(call, extras) or self.search(call, extras))
+
+    def search(self, call: Call, extras: Extras) -> bool:
+        """`find`, when `latest` is known not to take the call as it is."""
+        latest = self.latest
         kept = self.latest = self._by_pattern.get(_pattern(call, extras), latest)
-        if kept is not latest and kept.accepts(call, extras):
-            return True
+        if kept is None or (kept is not latest and kept.accepts(call, extras)):
+            return kept is not None
         return kept.accepts(tuple(list(map(viewed, items)) for items in call), extras)
 
     def keep(self, plan: Plan, rebind: Rebind, call: Call, extras: Extras) -> None:

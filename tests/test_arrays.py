@@ -66,9 +66,18 @@ def test_any_layout_gives_the_tidy_result(weight_layout, grad_layout, backend):
 def test_a_gradient_may_change_its_form_between_steps(backend):
     grad = np.tile(np.float32([1, 2, 3]), (3, 1))
     forms = [
-        grad, grad.T.copy().T, np.broadcast_to(grad[0], (3, 3)), grad.astype(bfloat16), grad.astype(">f4"),
-        grad.astype(int), grad.tolist(), torch.tensor(grad), memoryview(grad), grad.view(np.memmap), grad,
-    ]  # fmt: skip
+        grad,
+        grad.T.copy().T,
+        np.broadcast_to(grad[0], (3, 3)),
+        grad.astype(bfloat16),
+        grad.astype(">f4"),
+        grad.astype(int),
+        grad.tolist(),
+        torch.tensor(grad),
+        memoryview(grad),
+        grad.view(np.memmap),
+        grad,
+    ]
     weights = np.zeros((3, 3), np.float32)
     opt = fastopt.SGD(weights, lr=1, backend=backend)
     for step, form in enumerate(forms, 1):

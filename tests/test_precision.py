@@ -129,7 +129,7 @@ def test_an_element_with_no_gradient_never_moves_beside_active_ones(rule, backen
 
 
 def step_sizes(rule, grads, **options):
-    """Each element's mean and largest step, from the step on which `grads` says to start counting."""
+    """Each element's mean and largest step, over the steps that `grads` says to count."""
     weights = np.zeros(1024, np.float32)
     opt = fastopt.Optimizer(weights, rule, **options)
     opt.param_groups[0]["weight_decay"] = 0.0

@@ -211,7 +211,8 @@ def test_decayed_moments_are_never_subnormal_and_the_hosts_mode_stays(backend):
 
 @pytest.mark.parametrize("imports", ["fastopt, torch", "torch, fastopt"])
 def test_other_libraries_settings_stay_as_they_were(imports):
-    report = "print(torch.get_num_threads(), (torch.tensor([1e-39]) * 1).item(), np.geterr(), sorted(os.environ))"
+    subnormal = "(torch.tensor([1e-39]) * 1).item()"
+    report = f"print(torch.get_num_threads(), {subnormal}, np.geterr(), sorted(os.environ))"
     step = f"fastopt.Adam(np.zeros({LARGE}), backend='c', check='sample').step(np.ones({LARGE}))"
     assert run_python(f"import os, numpy as np, {imports}; {step}; {report}") == run_python(
         f"import os, numpy as np, torch; {report}"
@@ -219,7 +220,11 @@ def test_other_libraries_settings_stay_as_they_were(imports):
 
 
 def test_importing_loads_neither_numba_nor_torch():
-    code = "import sys, numpy, fastopt; fastopt.Adam(numpy.ones(3)).step(numpy.ones(3)); print({'numba', 'torch'} & set(sys.modules))"
+    code = """
+import sys, numpy, fastopt
+fastopt.Adam(numpy.ones(3)).step(numpy.ones(3))
+print({"numba", "torch"} & set(sys.modules))
+"""
     assert run_python(code) == "set()"
 
 
@@ -229,7 +234,10 @@ def test_the_c_backend_is_built_and_is_the_default():
 
 
 def test_the_environment_picks_backend_and_instruction_set():
-    code = "import numpy, fastopt, fastopt.backends.c as c; print(fastopt.SGD(numpy.ones(1)).backend, c.isa())"
+    code = """
+import numpy, fastopt, fastopt.backends.c as c
+print(fastopt.SGD(numpy.ones(1)).backend, c.isa())
+"""
     assert run_python(code, FASTOPT_BACKEND="numpy", FASTOPT_ISA="baseline") == "numpy baseline"
 
 
@@ -296,7 +304,8 @@ def churn(steps, optimizers):
         opt.step(small.copy())
     for _ in range(optimizers):
         fastopt.Adam(large.copy(), backend={backend!r}).step(large)
-    return int(open("/proc/self/statm").read().split()[1]) * 4096, len(os.listdir("/proc/self/task"))
+    pages = int(open("/proc/self/statm").read().split()[1])
+    return pages * 4096, len(os.listdir("/proc/self/task"))
 before = churn(1000, 100)
 after = churn(1_000_000 // {scale}, 10_000 // {scale})
 print(after[0] - before[0] < 3_000_000, after[1] - before[1])

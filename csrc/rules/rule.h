@@ -56,6 +56,7 @@ static double power(double base, uint64_t exponent) {
 
 INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
 INLINE double bias_correction(double beta, fastopt_clock clock) {
+    if (step_number(clock) * (1 - beta) > 40) return 1; /* the power is too small to show */
     return 1 - power(beta, (uint64_t)clock.step + 1);
 }
 

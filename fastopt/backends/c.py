@@ -53,7 +53,7 @@ class Plan(TablePlan):
         self._options = ffi.new("fastopt_options *")
         self._result = ffi.new("fastopt_result *")
         self._squared_norm = ffi.new("double *")
-        self._steps_taken = ffi.cast("int64_t *", address(counter))
+        self._steps_taken = memoryview(counter)
         self._call = (ffi.cast("fastopt_param *", address(self.table)), len(spans), self._options)
         self._step = partial(lib.fastopt_step, *self._call, self._result)
 
@@ -65,7 +65,7 @@ class Plan(TablePlan):
         self._squared_norm[0] = extras.squared_norm or 0
         options.squared_norm = ffi.NULL if extras.squared_norm is None else self._squared_norm
         options.seed = extras.seed
-        options.steps_taken = self._steps_taken if extras.counted else ffi.NULL
+        options.steps_taken = ffi.cast("int64_t *", address(self.counter) * extras.counted)
         options.parallel_for, options.parallel_context = _parallel_for(extras.openmp)
         options.threads = extras.threads
         options.skip_nonfinite = extras.skip_nonfinite

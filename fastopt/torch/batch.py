@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .. import arrays
 from ..binding import Parameter
-from ..dispatch import Call, Dispatcher, States, StepInfo
+from ..dispatch import Dispatcher, States, StepInfo
 from ..groups import GroupOptions
 from ..memory import memory_of
+from ..plans import Call
 from ..settings import Settings
 from ..spans import CLOCK, Extras, Group
 from ..state import require_layout, walking_order
