@@ -53,9 +53,13 @@ def view_of(source: Any, label: str) -> Array | None:
     if isinstance(source, list | tuple | np.generic):
         return None
     try:
-        return np.asarray(source, copy=False)
+        # An `__array__` may ignore copy=False. Then no two of its results share memory.
+        view, again = np.asarray(source, copy=False), np.asarray(source, copy=False)
+        if view.size == 0 or np.may_share_memory(view, again):
+            return view
     except (ValueError, TypeError):
-        return np.from_dlpack(source) if hasattr(source, "__dlpack__") else None
+        pass
+    return np.from_dlpack(source) if hasattr(source, "__dlpack__") else None
 
 
 def writable(source: Any, label: str) -> Array:

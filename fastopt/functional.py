@@ -11,9 +11,10 @@ from .dispatch import Dispatcher, StepInfo
 from .memory import HOST, Array, memory_of
 from .recent import Recent
 from .rules import Rule
+from .rules.base import require_rule
 from .settings import OPTIONS, Settings
 from .spans import CLOCK, Extras, Group
-from .state import require_layout, state_layout, storage_of, walking_order
+from .state import bare_order, require_layout, state_layout, storage_of
 from .structure import Structure, parse_params
 
 # The other options are `rule.init`'s, and show in the state itself.
@@ -40,9 +41,11 @@ class _Updater:
         self._steps = self._host_clocks["step"]
         parameters = []
         for i, (label, view, state) in enumerate(zip(labels, views, states, strict=True)):
+            if "ema" in state and settings.ema_decay is None:
+                raise ValueError(f"the state of {label} has an average, so update needs ema_decay")
             storage = storage_of(rule, state)._replace(ema=settings.ema_decay is not None)
             require_layout(state, state_layout(rule, view, storage), label)
-            clock, order = self.clocks[i : i + 1], walking_order(rule, view)
+            clock, order = self.clocks[i : i + 1], bare_order(rule, view, storage)
             parameters.append(Parameter(label, i, self.group, clock, view.shape, view.dtype, order))
         self.dispatcher = Dispatcher(parameters, self.memory, settings.backend, settings.check)
         self._extras = Extras()
@@ -122,8 +125,7 @@ def update(
     `param` may be a list or dict of arrays, with `grad`, `state` and `copy_to` to match. `lr`
     overrides the rule's. The other options are those of `Optimizer`, `step` and `begin_step`.
     """
-    if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be one such as fastopt.rules.Adam(), not {rule!r}")
+    require_rule(rule)
     steps_taken = validation.integer("step", step, 1) - 1
     rate = rule.lr if lr is None else lr
     rate = validation.amount("lr", rate(steps_taken) if callable(rate) else rate)

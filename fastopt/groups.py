@@ -85,10 +85,11 @@ class ParamGroups:
             group.set_rule(new.rule, new.ema_decay)
         self._accept()
 
-    def set_rate(self, lr: validation.Rate) -> None:
+    def set_rate(self, lr: validation.Rate, now: bool) -> None:
         for entry in self.entries:
             entry["lr"] = lr
-        self._apply_rates()
+        if now:
+            self._apply_rates()
 
     def _apply_rates(self) -> None:
         """The quick way, for a caller who sets a new rate at every step."""

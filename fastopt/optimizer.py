@@ -15,6 +15,7 @@ from .interrupts import uninterrupted
 from .memory import memory_of
 from .plans import Call
 from .rules import Rule
+from .rules.base import require_rule
 from .settings import OPTIONS, Settings
 from .spans import Extras
 from .store import Store
@@ -34,13 +35,12 @@ class Optimizer:
 
     # Setting an option as an attribute would do nothing, so it is an error.
     __slots__ = (
-        "__weakref__", "_dispatcher", "_extras", "_extras_key", "_groups", "_lock", "_rule",
-        "_settings", "_store", "_structure",
+        "__weakref__", "_dispatcher", "_extras", "_extras_key", "_groups", "_lock",
+        "_open_steps", "_rule", "_settings", "_store", "_structure",
     )  # fmt: skip
 
     def __init__(self, params: Any, rule: Rule, **options: Any) -> None:
-        if not isinstance(rule, Rule):
-            raise TypeError(f"rule must be one such as fastopt.rules.Adam(), not {rule!r}")
+        require_rule(rule)
         validation.known_options(type(self).__name__, options, OPTIONS)
         self._rule, self._settings = rule, Settings(**options)
         self._structure, groups = parse_params(params)
@@ -49,6 +49,7 @@ class Optimizer:
         backend, check = self._settings.backend, self._settings.check
         self._dispatcher = Dispatcher(store.parameters, store.memory, backend, check)
         self._lock = threading.RLock()
+        self._open_steps = 0  # of begin_step
         self._extras = Extras()
         self._extras_key: tuple[Any, ...] = ()
 
@@ -95,10 +96,13 @@ class Optimizer:
             self._refresh()
             extras = self._settings.extras(grad_scale, zero_grads, squared_norm)
             step = BucketedStep(update, self._structure, extras)
+            self._open_steps += 1
         try:
             yield step
         finally:
             step.close()
+            with self._lock:
+                self._open_steps -= 1
         step.raise_if_bad()
 
     def prepare(
@@ -129,6 +133,8 @@ class Optimizer:
 
     def _refresh(self) -> None:
         """Take in edits to `param_groups`, and the schedules' rates for the next step."""
+        if self._open_steps:  # all buckets of a step get the same options
+            return
         groups = self._groups
         if groups.edited():
             groups.apply_edits(self._refit)
@@ -171,7 +177,7 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: Rate) -> None:
         with self._lock:
-            self._groups.set_rate(validation.rate("lr", lr))
+            self._groups.set_rate(validation.rate("lr", lr), now=not self._open_steps)
 
     @property
     def ema(self) -> Any:
@@ -213,7 +219,7 @@ class Optimizer:
                 self._store.write_master(index, memory_of(array).take(array))
 
     def reset_rows(self, param: Any, indices: Any) -> None:
-        """Give recycled rows fresh state. `param` is the array itself, or its name or position."""
+        """Give recycled rows fresh state. `param` is the array itself, or its key in `params`."""
         keys = self._structure.keys or range(self._structure.count)
         named = isinstance(param, str | int)
         for index, (key, source) in enumerate(zip(keys, self._store.sources, strict=True)):
@@ -262,12 +268,14 @@ class Optimizer:
             else entry
             for entry in self.param_groups
         ]
-        return groups, self._structure, self._rule, asdict(self._settings), state
+        own = getattr(self, "__dict__", {})  # a subclass's
+        return groups, self._structure, self._rule, asdict(self._settings), state, own
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        groups, structure, rule, options, state = saved
+        groups, structure, rule, options, state, own = saved
         Optimizer.__init__(self, groups, rule, **options)
         self._structure = structure
+        getattr(self, "__dict__", {}).update(own)
         self.load_state_dict(state)
 
     def __repr__(self) -> str:

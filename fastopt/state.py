@@ -57,6 +57,11 @@ def walking_order(rule: "Rule", weights: Array) -> Order:
     return c_order(weights) if rule.by_row else memory_order(weights)
 
 
+def bare_order(rule: "Rule", weights: Array, storage: Storage) -> Order:
+    """For state that is a bare dict of arrays, which cannot record the order of its int8 blocks."""
+    return c_order(weights) if storage.state_dtype == "int8" else walking_order(rule, weights)
+
+
 def state_layout(rule: "Rule", weights: Array, storage: Storage) -> dict[str, ArraySpec]:
     shape, wide = weights.shape, wide_dtype(weights.dtype)
     narrow = NARROW_STATE[storage.state_dtype] if storage.state_dtype else wide
@@ -123,5 +128,5 @@ def init_state(
         validation.flag("ema", ema),
     )
     layout = state_layout(rule, weights, storage)
-    state = fresh_state(rule, layout, weights, walking_order(rule, weights))
+    state = fresh_state(rule, layout, weights, bare_order(rule, weights, storage))
     return {**state, "mu_product": np.ones(())} if rule.keeps_product else state

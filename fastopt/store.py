@@ -15,7 +15,7 @@ from .memory import Array, memory_of
 from .overlap import refuse_overlap
 from .rows import row_indices
 from .spans import CLOCK, Operand
-from .state import fresh_state, state_layout, walking_order
+from .state import fresh_state, scale_name, state_layout, walking_order
 
 
 class Store:
@@ -107,7 +107,7 @@ class Store:
         if stored.dtype != INT8_CODES:
             return stored.astype(wide)
         signed = next(x.signed for x in parameter.group.rule.states if x.name == name)
-        scales = self.memory.take(state[f"{name}_scale"])
+        scales = self.memory.take(state[scale_name(name)])
         return formats.decode_shaped(stored, scales, signed, parameter.order).astype(wide)
 
     def reset_rows(self, index: int, indices: Any) -> None:

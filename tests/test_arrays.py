@@ -108,6 +108,21 @@ def test_calls_that_take_turns_are_validated_once_each(backend, monkeypatch):
     assert [w.tolist() for w in weights] == [(-3 * grad).tolist()] * 3
 
 
+class OnlyCopies:
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(100_000, np.float32)
+
+
+def test_an_object_that_only_gives_copies_is_a_gradient_but_no_weight():
+    weights = np.zeros(100_000, np.float32)
+    opt = fastopt.SGD(weights, lr=1)
+    for _ in range(3):
+        opt.step(OnlyCopies())
+    assert (weights == -3).all()
+    with pytest.raises(TypeError, match="updated in place"):
+        fastopt.SGD(OnlyCopies())
+
+
 class OnlyDLPack:
     def __init__(self, values):
         self.values = np.float32(values)

@@ -136,6 +136,15 @@ class TestBuckets:
             assert step.info == (info.step, info.lr, pytest.approx(info.grad_norm), False)
         assert bits(split) == bits(whole)
 
+    def test_all_get_the_rate_that_the_step_began_with(self, backend):
+        weights, one = [np.zeros(1), np.zeros(1)], np.ones(1)
+        opt = fastopt.SGD(weights, lr=lambda k: 1 / (k + 1), backend=backend)
+        with opt.begin_step() as step:
+            step.update([one, None])
+            assert opt.lr == 1
+            step.update([None, one])
+        assert (weights[0], weights[1], opt.lr) == (-1, -1, 0.5)
+
     def test_all_skip_when_the_total_is_not_finite(self, backend):
         opt = fastopt.Adam(arrays(0), backend=backend)
         before = bits(opt)

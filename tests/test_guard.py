@@ -95,12 +95,20 @@ def test_raise_can_be_asked_for_with_a_scale(backend):
         )
 
 
-def test_an_infinite_mask_is_no_bad_gradient(backend):
+@pytest.mark.parametrize("ema_decay", [0, 0.5, 1])
+def test_an_infinite_mask_is_no_bad_gradient(ema_decay, backend):
     weights = np.float32([-np.inf, 1])
-    opt = fastopt.AdamW(weights, ema_decay=0.5, backend=backend, check="full")
+    opt = fastopt.AdamW(weights, ema_decay=ema_decay, backend=backend, check="full")
     for _ in range(2):
         opt.step(np.float32([0, 1]))
     assert weights[0] == opt.ema[0] == -np.inf
+
+
+def test_l2_decay_makes_a_masks_gradient_bad(backend):
+    weights = np.float32([-np.inf, 1])
+    with pytest.raises(NonFiniteGradientError):
+        fastopt.SGD(weights, 1, weight_decay=0.5, backend=backend, check="full").step([0, 0])
+    assert weights.tolist() == [-np.inf, 0.5]
 
 
 @each("rule", PLAIN)

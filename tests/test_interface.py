@@ -135,6 +135,18 @@ class TestUpdate:
         assert [w[0] for w in weights] == [-2, -5]
         assert [s["momentum_buffer"][0] for s in states] == [1.5, 3]
 
+    def test_int8_state_outlives_a_change_of_layout(self, backend):
+        rule, ends = rules.SGD(momentum=0.9), []
+        grad = normal((200, 3)) * np.float32([1e-4, 1, 1e4])
+        for order in "CF":
+            weights = np.zeros((200, 3), np.float32, order)
+            state = rule.init(weights, state_dtype="int8")
+            for t in (1, 2):
+                fastopt.update(rule, weights, grad, state, step=t, backend=backend)
+                weights, state = weights.copy(), {k: v.copy() for k, v in state.items()}
+            ends.append(weights.tolist())
+        assert ends[0] == ends[1]
+
     def test_calls_on_arrays_that_are_alike_stay_apart(self, backend):
         pairs = [(ones(), {"momentum_buffer": 0 * ones()}) for _ in range(2)]
         for t in (1, 2):

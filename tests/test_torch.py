@@ -344,3 +344,31 @@ def test_a_trainer_follows_torch_and_resumes():
     example = Path(__file__).parents[1] / "examples" / "finetune_distilgpt2.py"
     printed = subprocess.check_output([sys.executable, example, "--steps", "6"], text=True)
     assert "bit for bit: True" in printed
+
+
+def test_state_is_saved_after_a_scheduler_has_left_a_negative_rate():
+    param = torch.zeros(3, requires_grad=True)
+    opt, param.grad = fastopt.torch.Adam([param]), torch.ones(3)
+    opt.step()
+    opt.param_groups[0]["lr"] = -1e-3
+    opt.load_state_dict(opt.state_dict())
+    assert opt.state[param]["step"] == 1
+
+
+def test_momentum_that_starts_late_starts_undamped():
+    ends = []
+    for library in (torch.optim, fastopt.torch):
+        param = torch.zeros(3, requires_grad=True)
+        opt, param.grad = library.SGD([param], lr=1, dampening=0.5), torch.ones(3)
+        for momentum in (0, 0.5, 0.5):
+            opt.param_groups[0]["momentum"] = momentum
+            opt.step()
+        ends.append(param.tolist())
+    assert ends == [[-3, -3, -3]] * 2
+
+
+def test_an_option_of_the_whole_optimizer_cannot_be_edited_into_a_group():
+    opt = fastopt.torch.Adam([torch.zeros(3, requires_grad=True)])
+    opt.param_groups[0]["max_grad_norm"] = 1.0
+    with pytest.raises(ValueError, match="whole optimizer"):
+        opt.step()

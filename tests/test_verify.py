@@ -133,6 +133,14 @@ def test_lion_may_flip_a_sign_within_rounding_of_zero():
     assert fastopt.update(rule, weights, grad, state, step=2, check="full").step == 2
 
 
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+def test_narrow_gradients_of_float64_weights_raise_no_false_alarm(backend):
+    opt = fastopt.Adam(np.ones((2, 1)), max_grad_norm=1, backend=backend, check="full")
+    opt.step(np.float32([[1e-40], [1]]))
+    cancelling = np.float32([[1e4], [1e-3], [-1e4]])
+    assert opt.step(fastopt.Rows([1, 1, 1], cancelling)).step == 2
+
+
 def maybe(values):
     return st.none() | st.sampled_from(values)
 

@@ -17,6 +17,7 @@ from ..groups import ParamGroups
 from ..norms import squared_norm
 from ..optimizer import Optimizer
 from ..rules import Rule
+from ..rules.base import require_rule
 from ..settings import OPTIONS, Settings
 from ..structure import parse_params
 from ..validation import Rate
@@ -51,8 +52,7 @@ class Sharded:
 
     def _build(self, params: Any, rule: Rule, options: dict[str, Any]) -> dict[str, Any]:
         """Build an optimizer for this rank's pieces. Returns what the ranks must agree on."""
-        if not isinstance(rule, Rule):
-            raise TypeError(f"rule must be one such as fastopt.rules.Adam(), not {rule!r}")
+        require_rule(rule)
         validation.known_options("Sharded", options, OPTIONS)
         settings = Settings(**options)
         structure, groups = parse_params(params)

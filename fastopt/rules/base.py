@@ -97,3 +97,8 @@ class Rule:
     ) -> dict[str, Any]:
         """Fresh state for `fastopt.update`: a dict of arrays, laid out like `param`."""
         return init_state(self, param, state_dtype, master_weights, ema)
+
+
+def require_rule(rule: Any) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be one such as fastopt.rules.Adam(), not {rule!r}")

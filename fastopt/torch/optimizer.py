@@ -12,10 +12,11 @@ from .. import validation
 from ..dispatch import StepInfo
 from ..groups import GroupOptions
 from ..rules import AdamW, Rule
+from ..rules.base import require_rule
 from ..settings import OPTIONS, Settings
 from .sharding import enclosing_zero
 from .state import StateForm, exported
-from .stepper import Stepper, TorchGroups, group_keys, labels_of, parse_groups
+from .stepper import Stepper, TorchGroups, labels_of, parse_groups, refuse_whole_options
 
 # torch's choices of how a step runs, as opposed to what it computes.
 SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -37,8 +38,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, params: ParamsT, rule: Rule, **options: Any) -> None:
-        if not isinstance(rule, Rule):
-            raise TypeError(f"rule must be one such as fastopt.rules.Adam(), not {rule!r}")
+        require_rule(rule)
         validation.known_options(type(self).__name__, options, (*OPTIONS, *SWITCHES, "norm_group"))
         self._rule = rule
         self._settings = Settings(**{name: options[name] for name in OPTIONS if name in options})
@@ -81,9 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         for name, reason in _REFUSED.items():
             if group.get(name):
                 raise ValueError(f"{name}=True is not supported: {reason}")
-        for name in group.keys() & set(OPTIONS) - set(group_keys(self._rule)):
-            if group[name] != getattr(self._settings, name):
-                raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
+        refuse_whole_options(group, self._settings)
         (options,) = parse_groups([group], self._rule, self._settings).options
         if "state_dtype" in group:
             group["state_dtype"] = options.storage.state_dtype
@@ -159,7 +157,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _members(self, saved_groups: TorchGroups) -> dict[Any, tuple[Tensor, str, GroupOptions]]:
         """What each key of a state dict stands for, under the options in `saved_groups`."""
-        options = parse_groups(saved_groups, self._rule, self._settings).options
+        # A scheduler that has run past its end leaves a negative rate, which only a step refuses.
+        unsigned = [{**group, "lr": abs(group["lr"])} for group in saved_groups]
+        options = parse_groups(unsigned, self._rule, self._settings).options
         labels = labels_of(self.param_groups)
         return {
             key: (param, next(labels), chosen)

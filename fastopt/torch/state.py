@@ -16,6 +16,7 @@ from ..backends.reference import formats
 from ..formats import BLOCK, FLOAT32, INT8_CODES
 from ..groups import GroupOptions
 from ..layout import is_flat_in, order_for
+from ..rules import SGD
 from ..state import ArraySpec, State, scale_name, state_layout, walking_order
 from . import sharding, tensors
 
@@ -87,7 +88,10 @@ class StateForm:
 
     def _conform_counters(self, state: dict[str, Any]) -> None:
         # torch's SGD counts no steps, but has a buffer once it has taken one.
-        step = state.get("step", float("momentum_buffer" in state))
+        started = "momentum_buffer" in state or _codes_key("momentum_buffer") in state
+        step = state.get("step", float(started))
+        if isinstance(self._rule, SGD) and self._rule.momentum and not started:
+            step = 0  # whenever a buffer starts, its first step is undamped
         state["step"] = _scalar(validation.amount(f"the step of {self._label}", step))
         if self._rule.keeps_product:
             product = state.get("mu_product", 1.0)

@@ -19,13 +19,14 @@ from ..groups import GroupOptions, ParamGroups
 from ..norms import squared_norm
 from ..rows import Rows
 from ..rules import SGD, Rule
-from ..settings import Settings
+from ..settings import OPTIONS, Settings
 from ..spans import Extras
 from . import openmp, tensors
 from .batch import Batch, Member, TorchState
 from .sharding import SharedNorm
 
 TorchGroups = Sequence[Mapping[str, Any]]
+_WHOLE_OPTIONS = set(OPTIONS) - {"ema_decay", "state_dtype"}
 
 
 def labels_of(param_groups: TorchGroups) -> Iterator[str]:
@@ -39,6 +40,12 @@ def labels_of(param_groups: TorchGroups) -> Iterator[str]:
 def group_keys(rule: Rule) -> list[str]:
     """The keys of a group that fastopt reads. Schedulers and callers keep others there too."""
     return [*rule.hyperparameters, "ema_decay", "state_dtype"]
+
+
+def refuse_whole_options(group: Mapping[str, Any], settings: Settings) -> None:
+    for name in _WHOLE_OPTIONS.intersection(group):
+        if group[name] != getattr(settings, name):
+            raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
 
 
 def parse_groups(param_groups: TorchGroups, rule: Rule, settings: Settings) -> ParamGroups:
@@ -102,6 +109,7 @@ class Stepper:
             self._wrapped = any(map(tensors.is_wrapped, params))
         groups = self._groups
         for entry, group in zip(groups.entries, param_groups, strict=True):
+            refuse_whole_options(group, self._settings)
             for key in self._keys:
                 if key in group:
                     entry[key] = group[key]

@@ -41,7 +41,14 @@ def _gradient(piece: Piece) -> Bounded:
     wide, stored = wide_dtype(piece.span.weights.dtype), piece.stored_gradient()
     terms = piece.merge(np.ones_like(stored))
     radius = (terms - 0.5) * float(np.finfo(wide).eps) * piece.merge(np.abs(stored))
-    return Bounded(piece.merge(stored), radius + terms * float(np.finfo(wide).tiny), wide)
+    flushed = max(float(np.finfo(x).tiny) for x in (wide, wide_dtype(piece.span.grad.dtype)))  # type: ignore[union-attr]
+    return Bounded(piece.merge(stored), radius + terms * flushed, wide)
+
+
+def _norm_coarseness(span: Span) -> float:
+    """The norm sums duplicates in the gradient's arithmetic, which may be the narrower one."""
+    narrower = span.rows is not None and span.grad.dtype != span.weights.dtype == FLOAT64  # type: ignore[union-attr]
+    return float(np.finfo(FLOAT32).eps / np.finfo(FLOAT64).eps) if narrower else 1.0
 
 
 def _storage_error(span: Span, name: str, values: np.ndarray) -> Any:
@@ -96,7 +103,8 @@ class Check:
             return
         gradients = [gradient for _, _, gradient in self._before]
         expected = step.norm_of(x.value for x in gradients) if given is None else math.sqrt(given)
-        budget = NORM_TOLERANCE * expected + step.norm_of(x.radius for x in gradients)
+        radii = (x.radius * _norm_coarseness(piece.span) for piece, _, x in self._before)
+        budget = NORM_TOLERANCE * expected + step.norm_of(radii)
         if (
             norm is None
             or math.isfinite(norm) != math.isfinite(expected)

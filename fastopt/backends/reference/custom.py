@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ def _run(rule: Custom, inputs: Sequence[Any], t: int, lr: float) -> np.ndarray:
     undefined = [math.nan] * (1 + len(rule.states))
 
     def run_one(*element: float) -> list[float]:
-        try:
-            return list(map(float, as_results(function(*element, **options))))
-        except (ArithmeticError, ValueError, TypeError):  # Python's ways of giving no real number
-            return undefined
+        # NumPy's scalars go on past a division by zero, as kernels do, if Python's floats stop.
+        for scalar in (float, np.float64):
+            # Python's ways of giving no real number
+            with suppress(ArithmeticError, ValueError, TypeError):
+                return list(map(float, as_results(function(*map(scalar, element), **options))))
+        return undefined
 
     results = list(map(run_one, *(np.asarray(x).tolist() for x in inputs)))
     return np.array(results).reshape(-1, len(undefined)).T

@@ -93,6 +93,8 @@ def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, n
         name: ~(np.abs(new[name]) < limit) for name in ("weights", *(s.name for s in rule.states))
     }
     held = ~np.isfinite(grad) | (bad.pop("weights") & (np.abs(old["weights"]) < limit))
+    if rule.weight_decay and not rule.decoupled_weight_decay:  # which adds the weight to g
+        held = held | ~np.isfinite(old["weights"])
     for bad_state in bad.values():
         held = held | bad_state
     return {name: bad[name] if rule.by_row and name in bad else held for name in new}
@@ -100,4 +102,5 @@ def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, n
 
 def average(span: Span, ema: Any, weights: Any) -> Any:
     decay = span.group.ema_decay or 0.0
-    return decay * ema + (1 - decay) * weights
+    finite = np.isfinite(np.asarray(weights - ema))  # else the average starts again from the weight
+    return np.where(finite, decay * ema + (1 - decay) * weights, weights)
