@@ -1,6 +1,6 @@
 """Times what the cases leave out, and ranks it by distance from the floor.
 
-    python -m bench.sweep [formats] [interfaces] [sizes] [conditions]
+    python -m bench.sweep [formats] [interfaces] [sizes] [conditions] [start]
 
 The floor here is the float32 AdamW floor loop on as many weights, scaled by the bytes that the step
 must move. It takes turns with each entry, so that drift hits both.
@@ -9,7 +9,9 @@ must move. It takes turns with each entry, so that drift hits both.
 import itertools
 import subprocess
 import sys
+import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -22,6 +24,7 @@ from fastopt import rules
 from fastopt.backends import c
 from fastopt.formats import BFLOAT16
 
+from . import sparse
 from .work import Work, floor, ours
 
 ADAMW, LARGE = rules.AdamW(), 24_000_017
@@ -172,15 +175,44 @@ def medians(steps: list[Step]) -> list[float]:
     for _ in range(4):
         for step, times in zip(steps, samples, strict=True):
             end = time.perf_counter() + 0.01
-            while (start := time.perf_counter()) < end:
+            while (begin := time.perf_counter()) < end:
                 step()
-                times.append(time.perf_counter() - start)
+                times.append(time.perf_counter() - begin)
     return [float(np.median(times)) for times in samples]
+
+
+def start() -> None:
+    """What a first step costs, and sparse steps' latency from the first on, after `prepare`."""
+    code = """
+import time, numpy as np
+begin = time.perf_counter()
+import fastopt
+imported = time.perf_counter()
+fastopt.AdamW(np.ones(1024, np.float32)).step(np.ones(1024, np.float32))
+print(f"import {(imported - begin) * 1e3:.0f} ms, ", end="")
+print(f"first step {(time.perf_counter() - imported) * 1e3:.1f} ms")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    with tempfile.TemporaryFile() as file:
+        for rows, mapped in ((1_000_000, False), (10_000_000, False), (1_000_000, True)):
+            work = sparse.Lookups(rules.Adagrad(rowwise=True), rows)
+            table = work.table()
+            if mapped:
+                table, values = np.memmap(file, table.dtype, "w+", shape=table.shape), table
+                table[...] = values
+            step = sparse.ours(work, table).step
+            times = np.array(timeit.repeat(step, number=1, repeat=1000)) * 1e6
+            first, median, p99 = times[0], *np.percentile(times, [50, 99])
+            kind = "memory-mapped " * mapped
+            print(f"{rows:,} {kind}rows: first {first:.0f}, median {median:.0f}, p99 {p99:.0f} µs")
 
 
 def main() -> None:
     parts = {part.__name__: part for part in (formats, interfaces, sizes, conditions)}
-    for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or [*parts, "start"]:
+        if name == "start":
+            start()
+            continue
         rows = []
         for title, work, step in parts[name]():
             size = min(work.size, LARGE)  # past the caches, time grows in proportion

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _MAX_ELEMENTS = 2**48  # of the table that sparse rows belong to
 _NO_RULE = Group(SGD())
 _NO_CLOCK = np.zeros(1, CLOCK)
 
+_settings = lru_cache(typed=True)(Settings)
 _plans: Recent[tuple[Plan, Rebind]] = Recent()
 
 
@@ -52,7 +54,7 @@ def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = Non
     if isinstance(grads, Mapping):
         grads = grads.values()
     present = [grad for grad in (grads if is_collection(grads) else [grads]) if grad is not None]
-    extras = Settings(backend=backend, threads=threads).extras(None, False)
+    extras = _settings(backend=backend, threads=threads).extras(None, False)
     if not present:
         return 0.0
     key = (backend, len(present), getattr(present[0], "shape", None))

@@ -72,6 +72,9 @@ class Plan(TablePlan):
         options.zero_grads = extras.zero_grads
         self._needs_norm = extras.needs_norm
 
+    def prepare(self) -> None:
+        self.squared_norm()  # which writes nothing, and starts as many threads as a step would
+
     def step(self) -> Outcome:
         status = self._step()
         if not status and not self._needs_norm:
