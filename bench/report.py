@@ -42,7 +42,7 @@ def row(result: dict) -> list[str]:
         f"{fastest}, {duration(peers[fastest])}" if fastest else "none",
         f"**{ratio:.3g}x**" if ratio else "",
         f"{target:g}x" + ", missed" * missed if target and ratio else "",
-        f"{floor / ours:.0%}" + ", missed" * below_floor if floor else "",
+        f"{floor / ours:.1%}" + ", missed" * below_floor if floor else "",
     ]
 
 

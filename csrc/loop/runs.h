@@ -137,7 +137,8 @@ INLINE void prefetch_tile(const fastopt_param *p, storage f, int64_t at) {
 
 INLINE void prefetch(const void *array, int dtype, int64_t at, int64_t n) {
     const char *start = element_at(array, dtype, at);
-    int64_t bytes = smaller(n * (int64_t)dtype_size(dtype), 1024);
+    /* A masked access waits for the lines of the whole vector. */
+    int64_t bytes = smaller(divide_up(n, LANES) * LANES * (int64_t)dtype_size(dtype), 1024);
     for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 1);
     __builtin_prefetch(start + bytes - 1, 1);
 }

@@ -54,7 +54,10 @@ def check_update(rule, storage, rows=None, copy=None, **extras):
     assert re.search(r"st\.global\.v[24]", code)
     if weight_dtype != np.float64:
         doubles = set(re.findall(r"\b([a-z]+)[\w.]*\.f64", code))
-        assert doubles == ({"ld", "mov", "cvt"} if grad_dtype == np.float64 else set())
+        if grad_dtype == np.float64:  # it is narrowed; how it is loaded is the compiler's choice
+            assert doubles - {"ld", "mov"} == {"cvt"}
+        else:
+            assert not doubles
 
 
 @each("pair", PAIRS)
