@@ -118,7 +118,9 @@ class Dispatcher:
 
     def prepare(self, call: Call, states: States, extras: Extras) -> None:
         """Do all that `step` would, short of stepping."""
-        self._plan_for(call, states, extras)[1].prepare()
+        # The binding must outlive this: the plan points into its converted copies.
+        _bound, plan = self._plan_for(call, states, extras)
+        plan.prepare()
 
     def _search(self, call: Call, extras: Extras) -> tuple[Call, KeptPlan | None]:
         """The call, which may now hold copies of some gradients, and a kept plan that fits it."""

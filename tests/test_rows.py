@@ -109,6 +109,13 @@ def test_a_table_in_another_layout_is_updated_in_place(backend):
     assert tables[0].tolist() == tables[1].tolist() == tables[2].tolist()
 
 
+def test_prepare_takes_rows_that_need_converting(backend):
+    table, count = np.zeros((9, 1), np.float32), 5_000_000  # freed copies this large are unmapped
+    opt = fastopt.SGD(table, backend=backend)
+    opt.prepare(Rows(np.zeros(count, np.int32), np.ones((count, 1), np.int8)))
+    assert not table.any()
+
+
 def test_dense_and_sparse_steps_alternate(backend):
     table = np.zeros((3, 2), np.float32)
     opt = fastopt.SGD(table, lr=1, backend=backend)
