@@ -12,6 +12,7 @@ set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.c)
+list(FILTER sources EXCLUDE REGEX "/csrc/python/[^/]*$")
 file(STRINGS csrc/flags.txt flags)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/flags.txt csrc/fastopt.h)
 

@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc binding -type f)
+BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-slow test-c lint bench gpu clean

@@ -1,4 +1,4 @@
-"""Builds libfastopt and its binding. Without a C compiler the install goes on, for Numba alone."""
+"""Builds libfastopt and its extensions. With no C compiler the install goes on, for Numba alone."""
 
 import os
 import re
@@ -13,19 +13,19 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 HEADER = Path("csrc/fastopt.h")
-SOURCES = sorted(glob("csrc/**/*.c", recursive=True))
+SOURCES = sorted({*glob("csrc/**/*.c", recursive=True)} - {*glob("csrc/python/*.c")})
 FLAGS = [*Path("csrc/flags.txt").read_text().split(), "-g0", "-pthread"]
 ABI3 = {"py_limited_api": True, "define_macros": [("Py_LIMITED_API", "0x030B0000")]}
 
 native = Extension(
-    "fastopt._fastopt_c", ["binding/openmp.c"], ["csrc", "binding"], libraries=["m"], **ABI3
+    "fastopt._fastopt_c", ["csrc/python/openmp.c"], ["csrc/python"], libraries=["m"], **ABI3
 )
-glue = Extension("fastopt._glue", ["binding/glue.c"], [numpy.get_include()], **ABI3)
+glue = Extension("fastopt._glue", ["csrc/python/glue.c"], [numpy.get_include()], **ABI3)
 
 
 def write_cffi_module(path: Path) -> None:
     ffi = cffi.FFI()
-    for header in (HEADER, Path("binding/openmp.h")):
+    for header in (HEADER, Path("csrc/python/openmp.h")):
         _, declarations, _ = re.split(r"/\* (?:BEGIN|END) DECLARATIONS.*", header.read_text())
         ffi.cdef(declarations.replace("FASTOPT_API", ""))
     ffi.set_source(native.name, '#include "openmp.h"')

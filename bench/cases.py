@@ -8,7 +8,7 @@ import numpy as np
 
 import fastopt
 from fastopt import rules
-from fastopt.formats import BFLOAT16
+from fastopt.formats.dtypes import BFLOAT16
 
 from . import peers, sparse
 from .work import Contender, Work, floor, ours

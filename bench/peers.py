@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastopt import threads
-from fastopt.formats import BFLOAT16
+from fastopt.formats.dtypes import BFLOAT16
+from fastopt.system import threads
 
 from .work import Contender, Work
 

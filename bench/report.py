@@ -6,7 +6,8 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-from fastopt import backends, threads
+from fastopt import backends
+from fastopt.system import threads
 
 DOCS = Path(__file__).parent.parent / "docs"
 PACKAGES = (

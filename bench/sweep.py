@@ -22,7 +22,7 @@ import numpy as np
 import fastopt
 from fastopt import rules
 from fastopt.backends import c
-from fastopt.formats import BFLOAT16
+from fastopt.formats.dtypes import BFLOAT16
 
 from . import sparse
 from .work import Work, floor, ours

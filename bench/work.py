@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import fastopt
-from fastopt import threads
-from fastopt.memory import HOST, address
+from fastopt.arrays.memory import HOST, address
+from fastopt.system import threads
 
 
 @cache

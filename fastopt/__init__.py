@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import rules, schedules
+from .arrays.gradients import Rows
 from .backends import available_backends
-from .dispatch import StepInfo
+from .dispatch.dispatcher import StepInfo
+from .dispatch.norms import squared_norm
 from .errors import BackendUnavailableError, NonFiniteGradientError, VerificationError
-from .functional import update
-from .norms import squared_norm
-from .optimizer import Optimizer
-from .optimizers import (
+from .optim.classes import (
     SGD,
     AdaDec,
     Adadelta,
@@ -24,11 +23,12 @@ from .optimizers import (
     RAdam,
     RMSprop,
 )
-from .rows import Rows
+from .optim.functional import update
+from .optim.optimizer import Optimizer
 
 if TYPE_CHECKING:
-    from .history import History
-    from .training import fit
+    from .training.history import History
+    from .training.loop import fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,7 +47,7 @@ def get_include() -> str:
 def __getattr__(name: str) -> Any:
     # These import torch, mpi4py, Numba and tqdm, which `import fastopt` must not.
     if name in ("fit", "History"):
-        return getattr(import_module(".training", __name__), name)
+        return getattr(import_module(".training.loop", __name__), name)
     if name in ("torch", "mpi", "jit"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module 'fastopt' has no attribute {name!r}")

@@ -18,17 +18,17 @@ import numba
 import numpy as np
 
 from . import backends
+from .arrays.memory import HOST, address
 from .backends.numba import step as stepping
 from .backends.numba.compiler import kernel
 from .backends.numba.loan import GROUP, LOAN, PARAMETER, Rows, take_step
 from .backends.numba.stages import Form, stages_for
-from .binding import Binding, Parameter
-from .dispatch import StepInfo
-from .formats import FLOAT32, FLOAT64, INT8_CODES
-from .memory import HOST, address
-from .optimizer import Optimizer
-from .spans import Extras, Span
-from .verify import probe
+from .backends.spans import Extras, Span
+from .dispatch.dispatcher import StepInfo
+from .dispatch.validate import Binding, Parameter
+from .dispatch.verify import probe
+from .formats.dtypes import FLOAT32, FLOAT64, INT8_CODES
+from .optim.optimizer import Optimizer
 
 __all__ = ["Rows", "lend", "step"]
 

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fastopt import threads
+from fastopt.system import threads
 
 settings.register_profile(
     "seeded",

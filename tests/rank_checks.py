@@ -36,7 +36,12 @@ def launch(command, **environment):
     """The launcher's output. It and its ranks are ended if they hang."""
     with subprocess.Popen(
         list(map(str, command)),
-        env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+        env={
+            **os.environ,
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": str(Path(__file__).parent),
+            **environment,
+        },
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

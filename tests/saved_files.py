@@ -9,9 +9,9 @@ import numpy as np
 from table import FORMATS
 
 import fastopt
-from fastopt import checkpoint
+from fastopt.checkpoint import contents as checkpoint
+from fastopt.checkpoint.tensorfile import VERSION
 from fastopt.schedules import Performance, Warmup
-from fastopt.tensorfile import VERSION
 
 FOLDER = Path(__file__).with_name("data")
 SHAPES = {"matrix": (3, 50), "bias": (3,)}

@@ -6,11 +6,11 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from .. import validation
-from ..errors import BackendUnavailableError
-from ..memory import HOST, Memory
+from fastopt import validation
+from fastopt.arrays.memory import HOST, Memory
+from fastopt.errors import BackendUnavailableError
 
-_MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".numba.gpu.backend", "numpy": ".reference"}
+_MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".cuda.backend", "numpy": ".reference"}
 NAMES = tuple(_MODULES)
 
 

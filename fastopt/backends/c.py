@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
-from ..memory import Array, address
-from ..spans import Extras, Outcome, Span
+from fastopt.arrays.memory import Array, address
+
+from .spans import Extras, Outcome, Span
 from .table import TablePlan
 
 try:
-    from .._fastopt_c import ffi, lib
+    from fastopt._fastopt_c import ffi, lib
 except ModuleNotFoundError as error:
     raise ImportError("it was not built; install again with a C compiler present") from error
 

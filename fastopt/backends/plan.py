@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from ..memory import Array
-from ..spans import Extras, Operand, Outcome, Span
+from fastopt.arrays.memory import Array
+from fastopt.arrays.overlap import Operand
+
+from .spans import Extras, Outcome, Span
 
 # Takes lists of a later call's arrays, in the order of the operands. Operands past the last list
 # are as they were. If it returns True, the plan now stands for that call.

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import RowIndexError
-from ..formats import DTYPE_CODES, MAX_STATES
-from ..memory import Array, address
-from ..rows import Rows, row_indices
-from ..spans import Operand, Span
-from ..state import scale_name
+from fastopt.arrays.gradients import Rows, row_indices
+from fastopt.arrays.memory import Array, address
+from fastopt.arrays.overlap import Operand
+from fastopt.errors import RowIndexError
+from fastopt.formats.dtypes import DTYPE_CODES, MAX_STATES
+from fastopt.formats.int8 import scale_name
+
 from .plan import Plan, Rebind
+from .spans import Span
 
 try:
     _glue: Any = import_module("fastopt._glue")
@@ -38,7 +40,7 @@ PARAM = np.dtype(
     align=True,
 )
 _OFFSETS = {name: field[1] for name, field in (PARAM.fields or {}).items()}
-_WRITTEN, _OPTIONAL, _ANY_LENGTH = 1, 2, 4  # as in binding/glue.c
+_WRITTEN, _OPTIONAL, _ANY_LENGTH = 1, 2, 4  # as in csrc/python/glue.c
 
 
 def _pointer(array: Array | None) -> int:

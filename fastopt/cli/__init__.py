@@ -4,8 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from ..errors import BackendUnavailableError, VerificationError
+from fastopt import __version__
+from fastopt.errors import BackendUnavailableError, VerificationError
+
 from . import check, demo, info
 
 _COMMANDS = {"info": info, "check": check, "demo": demo}

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .. import backends, rules
-from ..errors import VerificationError
-from ..formats import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOAT64, NARROW_STATE
-from ..memory import HOST, Array, Memory
-from ..optimizer import Optimizer
-from ..rows import Rows
+from fastopt import backends, rules
+from fastopt.arrays.gradients import Rows
+from fastopt.arrays.memory import HOST, Array, Memory
+from fastopt.errors import VerificationError
+from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOAT64, NARROW_STATE
+from fastopt.optim.optimizer import Optimizer
 
 SHAPE = (7, 2 * BLOCK + 37)  # whole blocks and a ragged tail, in all and in each row
 ROWS = np.array([5, 0, 5, 6])
@@ -92,7 +92,7 @@ def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
             if step == "plain":
                 needed = storage in _WIDE or rule == rules.AdamW()
             else:
-                needed = storage in _WIDE and (rule == rules.AdamW() or rule.by_row)
+                needed = storage in _WIDE and (rule == rules.AdamW() or rule.walks_rows)
             if (needed or exhaustive) and (step, storage.state_dtype) != ("sparse", "int8"):
                 yield Case(rule, storage, step)
 
@@ -142,7 +142,7 @@ def _configurations(backend: str) -> Iterator[str]:
 def _memory_for(backend: str) -> Memory:
     if backend != "cuda":
         return HOST
-    from ..device import current_memory
+    from fastopt.backends.cuda.device import current_memory
 
     return current_memory()
 

@@ -10,14 +10,16 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from .. import backends, rules, threads, validation
-from ..atomic import require_replaceable
-from ..errors import VerificationError
-from ..history import History, label_epochs, pyplot
-from ..memory import HOST
-from ..optimizer import Optimizer
-from ..schedules import Cosine
-from ..training import fit
+from fastopt import backends, rules, validation
+from fastopt.arrays.memory import HOST
+from fastopt.errors import VerificationError
+from fastopt.optim.optimizer import Optimizer
+from fastopt.schedules import Cosine
+from fastopt.system import threads
+from fastopt.system.atomic import require_replaceable
+from fastopt.training.history import History, label_epochs, pyplot
+from fastopt.training.loop import fit
+
 from .spirals import Network, spirals
 
 # Each rule, at a rate that suits the spirals.

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import __version__, backends, get_include, threads
-from ..errors import BackendUnavailableError
-from ..memory import HOST
+from fastopt import __version__, backends, get_include
+from fastopt.arrays.memory import HOST
+from fastopt.errors import BackendUnavailableError
+from fastopt.system import threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,11 +14,15 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from .. import checkpoint, snapshot, tensorfile, validation
-from ..atomic import FilePath
-from ..formats import BLOCK
-from ..optimizer import Optimizer
-from ..state import scale_name
+from fastopt import validation
+from fastopt.checkpoint import contents as checkpoint
+from fastopt.checkpoint import tensorfile
+from fastopt.formats.dtypes import BLOCK
+from fastopt.formats.int8 import scale_name
+from fastopt.optim import snapshot
+from fastopt.optim.optimizer import Optimizer
+from fastopt.system.atomic import FilePath
+
 from .agreement import on_all_ranks, require_equal
 from .partition import Partition
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ..formats import wide_dtype
+from fastopt.formats.dtypes import wide_dtype
 
 ROUND_ELEMENTS = 2**18  # of each rank's share
 

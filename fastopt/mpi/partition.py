@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from .. import arrays
-from ..formats import BLOCK, wide_dtype
-from ..memory import HOST
-from ..overlap import refuse_overlap
-from ..rows import Rows
-from ..spans import Operand
+from fastopt.arrays import views
+from fastopt.arrays.gradients import Rows
+from fastopt.arrays.memory import HOST
+from fastopt.arrays.overlap import Operand, refuse_overlap
+from fastopt.formats.dtypes import BLOCK, wide_dtype
+
 from .lanes import Lane
 
 
 def _host_weights(source: Any, label: str) -> np.ndarray:
-    array = arrays.writable_floats(source, label)
-    arrays.require_memory(array, HOST, label)
+    array = views.writable_floats(source, label)
+    views.require_memory(array, HOST, label)
     return array
 
 
@@ -60,7 +60,7 @@ class Partition:
         return weights
 
     def gradients(self, sources: list[Any], written: bool) -> list[np.ndarray | None]:
-        read = arrays.writable_floats if written else arrays.readable_floats
+        read = views.writable_floats if written else views.readable_floats
         grads, operands = [], self._operands(self.weights()) if written else []
         for index, (grad, (shape, _)) in enumerate(zip(sources, self.forms, strict=True)):
             label = f"the gradient of {self.labels[index]}"
@@ -68,8 +68,8 @@ class Partition:
                 raise TypeError(f"{label} is Rows, but a sharded step averages dense gradients")
             if grad is not None:
                 grad = read(grad, label)
-                arrays.require_memory(grad, HOST, label)
-                arrays.require_shape(grad, shape, label)
+                views.require_memory(grad, HOST, label)
+                views.require_shape(grad, shape, label)
             if written:
                 operands.append(Operand(index, "grad", label, grad, True))
             grads.append(grad)

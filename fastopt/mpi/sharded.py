@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from .. import validation
-from ..atomic import FilePath
-from ..dispatch import StepInfo
-from ..errors import NonFiniteGradientError
-from ..groups import ParamGroups
-from ..norms import squared_norm
-from ..optimizer import Optimizer
-from ..rules import Rule
-from ..rules.base import require_rule
-from ..settings import OPTIONS, Settings
-from ..structure import parse_params
-from ..validation import Rate
+from fastopt import validation
+from fastopt.arrays.containers import parse_params
+from fastopt.dispatch.dispatcher import StepInfo
+from fastopt.dispatch.norms import squared_norm
+from fastopt.errors import NonFiniteGradientError
+from fastopt.optim.groups import ParamGroups
+from fastopt.optim.optimizer import Optimizer
+from fastopt.optim.settings import OPTIONS, Settings
+from fastopt.rules import Rule
+from fastopt.rules.base import require_rule
+from fastopt.system.atomic import FilePath
+from fastopt.validation import Rate
+
 from . import checkpoint
 from .agreement import on_all_ranks, require_equal
 from .partition import Partition
@@ -63,7 +64,7 @@ class Sharded:
             self._comm,
             [source for group in groups for source in group["params"]],
             structure.labels,
-            [x.rule.by_row for x, size in zip(chosen, sizes, strict=True) for _ in range(size)],
+            [x.rule.walks_rows for x, size in zip(chosen, sizes, strict=True) for _ in range(size)],
         )
 
         pieces = partition.pieces([array.ravel() for array in partition.weights()])

@@ -1,13 +1,14 @@
 """What every rule has in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from .. import validation
-from ..state import State, init_state
-from ..validation import Rate
+from fastopt import validation
+from fastopt.state.declaration import State
+from fastopt.state.layout import init_state
+from fastopt.validation import Rate
 
 MAX_WINDOW = 1024
 
@@ -58,6 +59,10 @@ class Rule:
         is_flag = self.__dataclass_fields__[name].type is bool
         return _CHECKS.get(name, validation.flag if is_flag else validation.amount)(name, value)
 
+    def edited(self, **values: Any) -> Self:
+        """This rule with other values, as an edit between steps gives them."""
+        return replace(self, **values)
+
     @classmethod
     def option_names(cls) -> list[str]:
         return [option.name for option in fields(cls)]
@@ -67,12 +72,17 @@ class Rule:
         return type(self).__name__
 
     @property
-    def states(self) -> tuple[State, ...]:
-        """The state arrays, in the order that kernels receive them."""
+    def declared_states(self) -> tuple[State, ...]:
+        """Every array that the rule can keep, those that its options switch off included."""
         return ()
 
+    @cached_property
+    def states(self) -> tuple[State, ...]:
+        """The arrays in use, in the order that kernels receive them."""
+        return tuple(state for state in self.declared_states if state.when is not False)
+
     @property
-    def by_row(self) -> bool:
+    def walks_rows(self) -> bool:
         """Whether the g² that the rule sees is its row's mean, with one state per row."""
         return False
 

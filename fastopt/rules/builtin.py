@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ..state import State
-from ..validation import Rate
+from fastopt.state.declaration import State
+from fastopt.validation import Rate
+
 from .base import Rule
 
 _FIRST_MOMENT = State("exp_avg", signed=True)
@@ -36,8 +37,8 @@ class SGD(Rule):
             raise ValueError("momentum_form='average' sets its own dampening: leave dampening at 0")
 
     @property
-    def states(self) -> tuple[State, ...]:
-        return (State("momentum_buffer", signed=True),) if self.momentum else ()
+    def declared_states(self) -> tuple[State, ...]:
+        return (State("momentum_buffer", True, when=self.momentum != 0, restarts_count=True),)
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,12 @@ class Adagrad(Rule):
     kind: ClassVar[int] = 1
 
     @property
-    def states(self) -> tuple[State, ...]:
-        return (State("sum", False, 4 if self.rowwise else 1, self.initial_accumulator_value),)
+    def declared_states(self) -> tuple[State, ...]:
+        total = State("sum", signed=False, initial=self.initial_accumulator_value)
+        return (total._replace(per="row", min_bytes=4) if self.rowwise else total,)
 
     @property
-    def by_row(self) -> bool:
+    def walks_rows(self) -> bool:
         return self.rowwise
 
 
@@ -88,13 +90,13 @@ class RMSprop(Rule):
     kind: ClassVar[int] = 2
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         # The centered variance is a small difference of large numbers, which rounding would swamp.
-        wanted = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
-        return tuple(
-            State(name, signed=name != "square_avg", min_bytes=4 if self.centered else 1)
-            for name, used in wanted.items()
-            if used
+        min_bytes = 4 if self.centered else 1
+        return (
+            State("square_avg", False, min_bytes),
+            State("grad_avg", True, 4, when=self.centered),
+            State("momentum_buffer", True, min_bytes, when=self.momentum != 0),
         )
 
 
@@ -113,7 +115,7 @@ class Adadelta(Rule):
     kind: ClassVar[int] = 3
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         # Each step sets the size of the next, so int8's rounding errors would compound.
         return tuple(State(name, signed=False, min_bytes=2) for name in ("square_avg", "acc_delta"))
 
@@ -136,7 +138,7 @@ class AdaDec(Rule):
     kind: ClassVar[int] = 4
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         return (State("sum", signed=False),)
 
     @property
@@ -151,7 +153,7 @@ class _TwoMoments(Rule):
     weight_decay: float = 0.0
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         return (_FIRST_MOMENT, _SECOND_MOMENT)
 
 
@@ -171,9 +173,8 @@ class Adam(_TwoMoments):
     kind: ClassVar[int] = 5
 
     @property
-    def states(self) -> tuple[State, ...]:
-        largest = (State("max_exp_avg_sq", signed=False),) if self.amsgrad else ()
-        return (*super().states, *largest)
+    def declared_states(self) -> tuple[State, ...]:
+        return (*super().declared_states, State("max_exp_avg_sq", False, when=self.amsgrad))
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ class Adamax(_TwoMoments):
     kind: ClassVar[int] = 7
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         return (_FIRST_MOMENT, State("exp_inf", signed=False))
 
 
@@ -239,7 +240,7 @@ class Lion(Rule):
     kind: ClassVar[int] = 10
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         return (_FIRST_MOMENT,)
 
 

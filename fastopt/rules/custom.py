@@ -9,9 +9,10 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any, ClassVar
 
-from .. import validation
-from ..formats import MAX_STATES
-from ..state import State
+from fastopt import validation
+from fastopt.formats.dtypes import MAX_STATES
+from fastopt.state.declaration import State
+
 from .base import Rule
 from .terms import Formula, Term
 from .tracing import trace, uncompiled
@@ -65,7 +66,7 @@ class Custom(Rule):
         return super()._checked(name, value)
 
     @property
-    def states(self) -> tuple[State, ...]:
+    def declared_states(self) -> tuple[State, ...]:
         return self._declared
 
     @cached_property
@@ -127,7 +128,7 @@ def _checked_states(states: Sequence[Any]) -> tuple[State, ...]:
         )
     if len(states) > MAX_STATES:
         raise ValueError(f"a rule may keep {MAX_STATES} state arrays, not {len(states)}")
-    for name, signed, min_bytes, initial in states:
+    for name, signed, min_bytes, initial, *_ in states:
         if name in _TAKEN_STATE.split() or name.endswith("_scale"):
             raise ValueError(f"state cannot be called {name!r}, which has another use")
         validation.flag(f"signed of {name}", signed)

@@ -1,7 +1,6 @@
 """Drop-in replacements for torch.optim's optimizers. See docs/torch.md."""
 
-from .optimizer import Optimizer
-from .optimizers import (
+from .classes import (
     SGD,
     AdaDec,
     Adadelta,
@@ -14,6 +13,7 @@ from .optimizers import (
     RAdam,
     RMSprop,
 )
+from .optimizer import Optimizer
 
 __all__ = [
     "SGD", "AdaDec", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "NAdam", "Optimizer",

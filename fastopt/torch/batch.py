@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import arrays
-from ..binding import Parameter
-from ..dispatch import Dispatcher, States, StepInfo
-from ..groups import GroupOptions
-from ..memory import memory_of
-from ..plans import Call
-from ..settings import Settings
-from ..spans import CLOCK, Extras, Group
-from ..state import require_layout, walking_order
+from fastopt.arrays import views
+from fastopt.arrays.memory import memory_of
+from fastopt.backends.spans import CLOCK, Extras, Group
+from fastopt.dispatch.dispatcher import Dispatcher, States, StepInfo
+from fastopt.dispatch.plans import Call
+from fastopt.dispatch.validate import Parameter
+from fastopt.optim.groups import GroupOptions
+from fastopt.optim.settings import Settings
+from fastopt.state.layout import require_layout, walking_order
+
 from . import sharding, tensors
 from .state import StateForm, unwrap
 
@@ -37,7 +38,7 @@ class Counters:
 
     def __init__(self, states: list[dict[str, Any]], keeps_product: bool, device: torch.device):
         words = torch.zeros(2 * len(states), dtype=torch.int64, device=device)
-        self.clocks = arrays.writable(words, "the clocks").view(CLOCK)
+        self.clocks = views.writable(words, "the clocks").view(CLOCK)
         fields = {"step": words[::2], "mu_product": words.view(torch.float64)[1::2]}
         self._keys = list(fields) if keeps_product else ["step"]
         self._pairs: list[tuple[Any, Any]] = []
@@ -122,13 +123,13 @@ class Batch:
             return None
         dispatcher = self.dispatcher
         accepted = dispatcher.accepts(call, extras)
-        views = () if accepted else self._views(call)
-        if views is None:
+        found_views = () if accepted else self._views(call)
+        if found_views is None:
             return None
         if validate_now and not accepted:
-            dispatcher.prepare(call, views, extras)
+            dispatcher.prepare(call, found_views, extras)
         return partial(
-            self._counters.around, partial(dispatcher.step, call, views, extras, accepted)
+            self._counters.around, partial(dispatcher.step, call, found_views, extras, accepted)
         )
 
     def _call(self, grads: list[Any], state: Mapping[Tensor, Any]) -> Call | None:
@@ -144,7 +145,7 @@ class Batch:
 
     def _views(self, call: Call) -> States | None:
         """The state as the core's arrays, if it and the weights still have their form."""
-        dispatcher, held, views = self.dispatcher, iter(call[3]), []
+        dispatcher, held, found_views = self.dispatcher, iter(call[3]), []
         try:
             for parameter, source, layout in zip(
                 dispatcher.parameters, call[0], self._layouts, strict=True
@@ -152,11 +153,11 @@ class Batch:
                 weights = parameter.view(source, dispatcher.memory)
                 if walking_order(parameter.group.rule, weights) != parameter.order:
                     return None
-                own = {name: arrays.writable(next(held), name) for name in layout}
+                own = {name: views.writable(next(held), name) for name in layout}
                 require_layout(own, layout, parameter.label)
                 for name, array in own.items():
-                    arrays.require_memory(array, dispatcher.memory, name)
-                views.append(own)
+                    views.require_memory(array, dispatcher.memory, name)
+                found_views.append(own)
         except (TypeError, ValueError):  # a new batch converts what it can, and reports the rest
             return None
-        return views
+        return found_views

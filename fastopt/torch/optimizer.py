@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from .. import validation
-from ..dispatch import StepInfo
-from ..groups import GroupOptions
-from ..rules import AdamW, Rule
-from ..rules.base import require_rule
-from ..settings import OPTIONS, Settings
+from fastopt import validation
+from fastopt.dispatch.dispatcher import StepInfo
+from fastopt.optim.groups import GroupOptions
+from fastopt.optim.settings import OPTIONS, Settings
+from fastopt.rules import AdamW, Rule
+from fastopt.rules.base import require_rule
+
 from .sharding import enclosing_zero
 from .state import StateForm, exported
 from .stepper import Stepper, TorchGroups, labels_of, parse_groups, refuse_whole_options

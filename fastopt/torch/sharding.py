@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from ..formats import BLOCK
+from fastopt.formats.dtypes import BLOCK
 
 Groups = tuple[dist.ProcessGroup, ...]
 

@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import arrays, validation
-from ..backends.reference import formats
-from ..formats import BLOCK, FLOAT32, INT8_CODES
-from ..groups import GroupOptions
-from ..layout import is_flat_in, order_for
-from ..rules import SGD
-from ..state import ArraySpec, State, scale_name, state_layout, walking_order
+from fastopt import validation
+from fastopt.arrays import views
+from fastopt.arrays.layout import is_flat_in, order_for
+from fastopt.formats import int8
+from fastopt.formats.dtypes import BLOCK, FLOAT32, INT8_CODES
+from fastopt.formats.int8 import scale_name
+from fastopt.optim.groups import GroupOptions
+from fastopt.rules import SGD
+from fastopt.state.declaration import State
+from fastopt.state.layout import ArraySpec, state_layout, walking_order
+
 from . import sharding, tensors
 
 
@@ -101,7 +105,7 @@ class StateForm:
 
     def _conform_coding(self, state: dict[str, Any], declared: State, order: Any) -> None:
         """Decode or encode one array, unless it is coded as wanted already."""
-        name, signed, _, initial = declared
+        name, signed, _, initial, *_ = declared
         codes, scale, wanted = _codes_key(name), scale_name(name), self.layout[name]
         coded = wanted.dtype == INT8_CODES
         if codes in state:
@@ -111,7 +115,7 @@ class StateForm:
             self._require_same_shards(scale, state[scale], blocks)
             if coded and order == self.order:
                 return
-            values = formats.decode_shaped(
+            values = int8.decode_shaped(
                 self._checked(codes, state.pop(codes), wanted).to("cpu", torch.uint8).numpy(),
                 self._checked(scale, state.pop(scale), blocks).to("cpu", torch.float32).numpy(),
                 signed,
@@ -122,7 +126,7 @@ class StateForm:
             values = np.broadcast_to(initial, wanted.shape)
             if name in state:
                 values = self._checked(name, state.pop(name), wanted).cpu().double().numpy()
-            encoded = formats.encode_shaped(values, signed, self.order)
+            encoded = int8.encode_shaped(values, signed, self.order)
             state[codes], state[scale] = map(torch.from_numpy, encoded)
 
     def _require_same_shards(self, key: str, scales: Any, spec: ArraySpec) -> None:
@@ -164,7 +168,7 @@ class StateForm:
             and isinstance(value, DTensor) == isinstance(self._param, DTensor)
             and (self._param.is_complex() or not value.is_complex())
             and (local.device, local.dtype) == (self._param.device, tensors.torch_dtype(spec.dtype))
-            and is_flat_in(arrays.writable(local, key), order_for(local.ndim, self.order))
+            and is_flat_in(views.writable(local, key), order_for(local.ndim, self.order))
         )
 
     def _wrap(self, key: str, tensor: Tensor) -> Tensor:
@@ -173,7 +177,7 @@ class StateForm:
         if key.endswith(scale_name("")):
             sharded = isinstance(param, DTensor)
             return sharding.distribute_scales(tensor, param) if sharded else tensor  # type: ignore[arg-type]
-        by_row = self._rule.by_row and key not in ("low_bits", "ema")
+        by_row = self._rule.walks_rows and key not in ("low_bits", "ema")
         if param.is_complex() and not by_row and tensor.dtype in (torch.float32, torch.float64):
             tensor = torch.view_as_complex(tensor)
         if isinstance(param, DTensor):

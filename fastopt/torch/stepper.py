@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import threads, validation
-from ..dispatch import StepInfo
-from ..errors import NonFiniteGradientError
-from ..groups import GroupOptions, ParamGroups
-from ..norms import squared_norm
-from ..rows import Rows
-from ..rules import SGD, Rule
-from ..settings import OPTIONS, Settings
-from ..spans import Extras
+from fastopt import validation
+from fastopt.arrays.gradients import Rows
+from fastopt.backends.spans import Extras
+from fastopt.dispatch.dispatcher import StepInfo
+from fastopt.dispatch.norms import squared_norm
+from fastopt.errors import NonFiniteGradientError
+from fastopt.optim.groups import GroupOptions, ParamGroups
+from fastopt.optim.settings import OPTIONS, Settings
+from fastopt.rules import SGD, Rule
+from fastopt.system import threads
+
 from . import openmp, tensors
 from .batch import Batch, Member, TorchState
 from .sharding import SharedNorm

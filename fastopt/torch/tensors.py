@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import arrays
-from ..formats import BFLOAT16
-from ..layout import Order, order_for, zeros_in
-from ..memory import Array
-from ..rows import Rows
-from ..state import ArraySpec
+from fastopt.arrays import views
+from fastopt.arrays.gradients import Rows
+from fastopt.arrays.layout import Order, order_for, zeros_in
+from fastopt.arrays.memory import Array
+from fastopt.formats.dtypes import BFLOAT16
+from fastopt.state.layout import ArraySpec
 
 
 def is_wrapped(tensor: Tensor) -> bool:
@@ -31,7 +31,7 @@ def weights_of(param: Tensor, label: str) -> Array:
         raise ValueError(f"{label} is on {param.device}, but fastopt updates CPU and CUDA tensors")
     if param.layout is not torch.strided:
         raise TypeError(f"{label} is sparse, but only its gradient may be")
-    return arrays.writable_floats(plain(param), label)
+    return views.writable_floats(plain(param), label)
 
 
 def gradient_of(param: Tensor, lazy_rows: bool) -> Tensor | Rows | None:

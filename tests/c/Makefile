@@ -4,7 +4,7 @@
 #   make -C tests/c CONFIGS="gcc clang-asan"   some configurations
 #   make -C tests/c CONFIGS=gcc ONLY=pool      the tests with "pool" in their names
 #
-# PYTHON needs NumPy, whose headers the binding includes. LAUNCHER may be ccache.
+# PYTHON needs NumPy, whose headers csrc/python includes. LAUNCHER may be ccache.
 
 ROOT := ../..
 BUILD ?= $(ROOT)/build/c-tests
@@ -45,10 +45,10 @@ $(foreach config,gcc-tsan clang-tsan no-avx gcc-aarch64 clang-aarch64,$(eval $(c
 export TSAN_OPTIONS := halt_on_error=1
 
 FLAGS := $(shell cat $(ROOT)/csrc/flags.txt) $(WARNINGS) -pthread -I$(ROOT)/csrc
-SOURCES := $(sort $(shell cd $(ROOT) && find csrc tests/c -name '*.c'))
+SOURCES := $(sort $(shell cd $(ROOT) && find csrc tests/c -name '*.c' -not -path 'csrc/python/*'))
 
-.PHONY: all binding digests
-all: binding digests
+.PHONY: all python digests
+all: python digests
 
 # A test that ran in several configurations must have printed the same line in all of them.
 digests: $(CONFIGS:%=run-%)
@@ -56,11 +56,11 @@ digests: $(CONFIGS:%=run-%)
 	    grep "^$$name " $(CONFIGS:=.digests); differ=1; done; test -z "$$differ"
 	@echo "The same bits in: $(CONFIGS)"
 
-binding:
+python:
 	includes=$$($(PYTHON) -c "import numpy, sysconfig; \
 	    print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))") && \
 	for cc in "$(gcc.cc)" "$(clang.cc)"; do \
-	    $$cc $(FLAGS) $$includes -DPy_LIMITED_API=0x030B0000 -fsyntax-only $(ROOT)/binding/*.c \
+	    $$cc $(FLAGS) $$includes -DPy_LIMITED_API=0x030B0000 -fsyntax-only $(ROOT)/csrc/python/*.c \
 	    || exit; done
 
 define CONFIGURATION

@@ -19,7 +19,8 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 
-from ... import formats
+from fastopt.formats import dtypes as formats
+
 from .records import CLOCK, PARAM, RULE
 
 

@@ -7,11 +7,12 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 
-from ...formats import FLOAT64
-from ...memory import Array, address
-from ...rules import Rule
-from ...spans import Extras, Outcome, Span
-from ..table import TablePlan
+from fastopt.arrays.memory import Array, address
+from fastopt.backends.spans import Extras, Outcome, Span
+from fastopt.backends.table import TablePlan
+from fastopt.formats.dtypes import FLOAT64
+from fastopt.rules import Rule
+
 from . import pool, runs, step, tasks
 from .compiler import kernel
 from .element import norm_limit

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numba.extending import overload
 
-from ...formats import MAX_STATES
-from ...rules import Custom
-from ...rules.custom import MAX_NUMBERS
-from ...rules.terms import ELEMENTARY, Term, in_order
+from fastopt.formats.dtypes import MAX_STATES
+from fastopt.rules import Custom
+from fastopt.rules.custom import MAX_NUMBERS
+from fastopt.rules.terms import ELEMENTARY, Term, in_order
+
 from .primitives import double_of, like, scalar, select, sqrt
 
 MAX_CONSTANTS = 58

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...formats import FLOAT64
-from ...rules import Rule
-from ...spans import RULE
+from fastopt.backends.spans import RULE
+from fastopt.formats.dtypes import FLOAT64
+from fastopt.rules import Rule
+
 from . import custom
 from .primitives import Real, head, like, maximum, minimum, peak, scalar, select
 from .rules import Reals, ScalarRule, scalar_rule
@@ -109,7 +110,7 @@ class Element(NamedTuple):
 
 def element_of(rule: Rule, real: np.dtype) -> Element:
     """Rules that run the same code get the same object."""
-    return _element(scalar_rule(rule), real, len(rule.states), rule.by_row)
+    return _element(scalar_rule(rule), real, len(rule.states), rule.walks_rows)
 
 
 @cache

@@ -7,7 +7,8 @@ Values are float32. Codes are integers of any type on the way in, and in the ran
 import math
 from typing import Any
 
-from ...formats import BLOCK, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+from fastopt.formats.dtypes import BLOCK, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+
 from .primitives import (
     Real,
     bits_of,

@@ -13,7 +13,8 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.extending import overload, register_jitable
 
-from ...errors import NonFiniteGradientError, RowIndexError
+from fastopt.errors import NonFiniteGradientError, RowIndexError
+
 from .compiler import DIGEST
 from .native import INLINED, call, inlined, pointer, record
 from .records import JOB, OUT_OF_MEMORY, RULE, words

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...rules import Rule
+from fastopt.rules import Rule
+
 from .compiler import kernel
 from .element import SHARED, Element, average, condition, element_of, needs_conditioning
 from .native import add_in_any_order, inlined, pointer, record
@@ -60,7 +61,7 @@ class Conditioning(NamedTuple):
 
 def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
     """The kernel does that much conditioning, and returns whether the guard held anything back."""
-    element, by_row, windowed = element_of(rule, real), rule.by_row, rule.history_length > 0
+    element, by_row, windowed = element_of(rule, real), rule.walks_rows, rule.history_length > 0
     conditions, (_, clips, decays) = any(conditioning), conditioning
     load, update, zero = element.load, element.update, real.type(0)
     count = 0 if by_row else element.state_count

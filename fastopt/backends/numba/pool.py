@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...threads import MAX_THREADS
+from fastopt.system.threads import MAX_THREADS
+
 from .compiler import kernel
 from .native import (
     atomic_load,

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ...formats import BLOCK, MAX_STATES
-from ...spans import CLOCK, RULE
-from .. import table
+from fastopt.backends import table
+from fastopt.backends.spans import CLOCK, RULE
+from fastopt.formats.dtypes import BLOCK, MAX_STATES
+
 from .element import MAX_CONSTANTS
 
 __all__ = ["CLOCK", "RULE"]

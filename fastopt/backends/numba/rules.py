@@ -10,7 +10,8 @@ the row's statistic of it) and its state. It returns what to subtract from w, an
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ... import rules
+from fastopt import rules
+
 from . import custom
 from .primitives import Real, like, maximum, scalar, select, sqrt
 

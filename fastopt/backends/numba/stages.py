@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...formats import FLOAT64, wide_dtype
-from ...memory import address
-from ...rules import Rule
-from ...spans import Extras, Span
+from fastopt.arrays.memory import address
+from fastopt.backends.spans import Extras, Span
+from fastopt.formats.dtypes import FLOAT64, wide_dtype
+from fastopt.rules import Rule
+
 from . import loops, storage
 from .element import element_of, value_limit
 from .loops import Conditioning
@@ -66,14 +67,14 @@ def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioni
     element = element_of(rule, real)
     stages["prepare"] = loops.preparation(element, real)
     # A statistic of g² needs the gradient conditioned first, in a stage of its own.
-    fused = Conditioning() if rule.by_row or rule.history_length else conditioning
+    fused = Conditioning() if rule.walks_rows or rule.history_length else conditioning
     stages["loop"], stages["loop_conditions"] = loops.rule_loop(rule, real, fused), any(fused)
     stages["advance"] = loops.product_advance(element) if rule.keeps_product else 0
     stages["condition"], stages["add"] = loops.conditioner(real), loops.addition(real)
     stages["squares"] = loops.square_sum(real)
     stages["average"] = loops.averaging(real) if form.has_average else 0
     stages["state_count"], stages["real_size"] = len(form.states), real.itemsize
-    stages["by_row"], stages["planes"] = rule.by_row, rule.history_length
+    stages["by_row"], stages["planes"] = rule.walks_rows, rule.history_length
     stages["is_wide"] = not stages["decode"].any()
     stages["limit"] = value_limit(all(dtype == FLOAT64 for dtype in (form.weights, *form.states)))
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...formats import BFLOAT16, BLOCK, FLOAT16, INT8_CODES
+from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, INT8_CODES
+
 from . import formats
 from .compiler import kernel
 from .formats import (

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...rules import Custom
-from ...rules.custom import as_results
-from ...rules.terms import in_order
+from fastopt.rules import Custom
+from fastopt.rules.custom import as_results
+from fastopt.rules.terms import in_order
+
 from .rules import Step, descent
 
 

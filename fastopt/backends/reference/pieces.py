@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ...formats import BFLOAT16, BLOCK, INT8_CODES
-from ...memory import Array, memory_of
-from ...spans import Span
-from ...state import scale_name
-from . import formats
+from fastopt.arrays.memory import Array, memory_of
+from fastopt.backends.spans import Span
+from fastopt.formats import int8, low_bits, rounding
+from fastopt.formats.dtypes import BFLOAT16, BLOCK, INT8_CODES
+from fastopt.formats.int8 import scale_name
 
 PIECE = 16384  # elements: large enough for NumPy's overhead, small enough for the cache
 
@@ -64,7 +64,7 @@ class Piece:
         return _elements_of(self.gradient_rows, self.span.row_width)
 
     def _shaped(self, flat: np.ndarray) -> np.ndarray:
-        return flat.reshape(-1, self.span.row_width) if self.span.group.rule.by_row else flat
+        return flat.reshape(-1, self.span.row_width) if self.span.group.rule.walks_rows else flat
 
     def read_array(self, array: Array) -> np.ndarray:
         return self._shaped(_take(array, self.elements).astype(np.float64))
@@ -84,15 +84,13 @@ class Piece:
         values = {"weights": self.read_array(self.span.weights)}
         if "low_bits" in state:
             halves = (_take(x, self.elements) for x in (self.span.weights, state["low_bits"]))
-            values["weights"] = self._shaped(formats.join(*halves))
-        for name, signed, _, _ in rule.states:
-            if rule.by_row:
+            values["weights"] = self._shaped(low_bits.join(*halves))
+        for name, signed, *_ in rule.states:
+            if rule.walks_rows:
                 values[name] = _take(state[name], self.rows).astype(np.float64)[:, None]
             elif state[name].dtype == INT8_CODES:
                 scales = _take(state[scale_name(name)], self._blocks)
-                values[name] = formats.decode_int8(
-                    _take(state[name], self.elements), scales, signed
-                )
+                values[name] = int8.decode(_take(state[name], self.elements), scales, signed)
             else:
                 values[name] = self.read_array(state[name])
         if "history" in state:
@@ -108,26 +106,26 @@ class Piece:
         def noise(slot: int | None, shared: bool = False) -> np.ndarray:
             # In a block of int8 state, elements 16 apart share their noise.
             elements = self.indices - self.indices % BLOCK // 16 * 16 if shared else self.indices
-            return formats.noise(seed, span.id, step, span.offset + elements, slot)
+            return rounding.noise(seed, span.id, step, span.offset + elements, slot)
 
         weights, dtype = values["weights"].ravel(), span.weights.dtype
         if span.copy is not None:
             span.copy[self.elements] = weights
         if "low_bits" in state:
-            weights, state["low_bits"][self.elements] = formats.split(dtype, weights)
+            weights, state["low_bits"][self.elements] = low_bits.split(dtype, weights)
         elif dtype.itemsize == 2:
-            weights = formats.round_to(dtype, formats.saturate(dtype, weights), noise(None))
+            weights = rounding.round_to(dtype, rounding.saturate(dtype, weights), noise(None))
         span.weights[self.elements] = weights
 
-        for slot, (name, signed, _, _) in enumerate(rule.states):
+        for slot, (name, signed, *_) in enumerate(rule.states):
             array, new = state[name], values[name].ravel()
             if array.dtype == INT8_CODES:
-                new, state[scale_name(name)][self._blocks] = formats.encode_int8(
+                new, state[scale_name(name)][self._blocks] = int8.encode(
                     new, signed, noise(slot, shared=True)
                 )
             elif array.dtype == BFLOAT16:
-                new = formats.round_to(BFLOAT16, new, noise(slot))
-            array[self.rows if rule.by_row else self.elements] = new
+                new = rounding.round_to(BFLOAT16, new, noise(slot))
+            array[self.rows if rule.walks_rows else self.elements] = new
         if "history" in state:
             state["history"][self._history] = values["history"]
         if "ema" in state:
@@ -146,7 +144,7 @@ class Pieces:
             self._rows, self._repeats = np.unique(span.rows, return_counts=True)
             self._starts = np.concatenate([[0], np.cumsum(self._repeats)])
             self._length, self._stride = self._rows.size, math.ceil(size / span.row_width)
-        elif span.group.rule.by_row:
+        elif span.group.rule.walks_rows:
             self._length = span.weights.size // span.row_width
             self._stride = math.ceil(size / span.row_width)
         else:
@@ -167,6 +165,6 @@ class Pieces:
             return Piece(
                 span, _elements_of(rows, width), rows, positions, self._repeats[start:stop]
             )
-        if span.group.rule.by_row:
+        if span.group.rule.walks_rows:
             return Piece(span, slice(start * width, stop * width), slice(start, stop))
         return Piece(span, slice(start, stop))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...formats import wide_dtype
-from ...memory import Array
-from ...spans import Outcome, Span
-from .. import plan
+from fastopt.arrays.memory import Array
+from fastopt.backends import plan
+from fastopt.backends.spans import Outcome, Span
+from fastopt.formats.dtypes import wide_dtype
+
 from .pieces import Pieces
 from .step import advance, average, clip_factor, gradient_norm, guard, is_refused
 

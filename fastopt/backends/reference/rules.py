@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import rules
+from fastopt import rules
 
 
 @dataclass

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...formats import FLOAT64, wide_dtype
-from ...spans import Extras, Span
+from fastopt.backends.spans import Extras, Span
+from fastopt.formats.dtypes import FLOAT64, wide_dtype
+
 from .pieces import Pieces, Values
 from .rules import Step, descent
 
@@ -72,7 +73,7 @@ def advance(
         g = g + rule.weight_decay * weights
 
     g2 = _overflowing(g * g, wide)
-    if rule.by_row:
+    if rule.walks_rows:
         g2 = np.mean(g2, axis=1, keepdims=True)
     elif rule.history_length:
         window = [g2, *old["history"]]
@@ -97,7 +98,7 @@ def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, n
         held = held | ~np.isfinite(old["weights"])
     for bad_state in bad.values():
         held = held | bad_state
-    return {name: bad[name] if rule.by_row and name in bad else held for name in new}
+    return {name: bad[name] if rule.walks_rows and name in bad else held for name in new}
 
 
 def average(span: Span, ema: Any, weights: Any) -> Any:

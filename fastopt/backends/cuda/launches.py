@@ -1,0 +1,113 @@
+"""Sorts spans by the kernel that they need, and shares each one's work out among blocks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt.backends.spans import Span
+from fastopt.formats.dtypes import INT8_CODES
+
+from .device import DeviceArray, DeviceMemory
+from .measure import Measured, measure_kernel
+from .records import NUMBER
+from .threads import WARP
+from .update import Kind, update_kernel
+
+
+class Sharing(NamedTuple):
+    """Enough blocks to fill the device evenly, but large enough to repay what each does once."""
+
+    blocks_per_multiprocessor: int
+    most_packs: int  # for each thread
+
+
+# Small shares use memory best. With int8 state, arithmetic is the bound instead.
+UPDATING, UPDATING_HALVES, UPDATING_INT8 = Sharing(16, 4), Sharing(16, 8), Sharing(16, 64)
+MEASURING = Sharing(4, 256)
+FEWEST_ROWS = 256  # that a sparse span's blocks are meant for, since later steps may bring more
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    count: int  # type: ignore[assignment]
+    address: int
+    blocks: DeviceArray
+
+
+class _Extent(NamedTuple):
+    """What sharing out needs to know of a span. It holds none of its arrays."""
+
+    index: int  # type: ignore[assignment]
+    size: int
+    row_width: int
+    rows: int
+    is_built_in: bool
+
+    @staticmethod
+    def of(index: int, span: Span) -> "_Extent":
+        size, row_width = span.weights.size, max(span.row_width, 1)
+        rows = size // row_width
+        if span.rows is not None:
+            rows = min(rows, max(span.rows.size, FEWEST_ROWS))
+        return _Extent(index, size, row_width, rows, span.group.rule.kind is not None)
+
+
+def _sharing(kind: Kind | Measured) -> Sharing:
+    if isinstance(kind, Measured):
+        return MEASURING
+    if any(dtype == INT8_CODES for dtype, _ in kind.states):
+        return UPDATING_INT8
+    return UPDATING_HALVES if kind.weights.itemsize == 2 else UPDATING
+
+
+def _blocks(kind: Any, extents: list[_Extent], driver: Any) -> np.ndarray:
+    """The four words of each block. Even an empty span has a block, which counts its step."""
+    sharing = _sharing(kind)
+    enough = sharing.blocks_per_multiprocessor * driver.multiprocessors
+    indices, sizes, row_widths, rows, _ = np.array(extents, np.int64).T
+    if kind.walks_rows:
+        row_packs = (-(-row_widths // kind.width)).tolist()
+        shares = np.array([min(1 << (n - 1).bit_length(), WARP) for n in row_packs])
+        counts = np.clip(-(-shares * rows // driver.threads), 1, enough)
+    else:
+        tile = driver.threads * kind.width
+        packs = int(np.clip(-(-sizes.sum() // (enough * tile)), 1, sharing.most_packs))
+        share = tile << (packs - 1).bit_length()
+        shares, counts = np.full(len(extents), share), np.maximum(-(-sizes // share), 1)
+    firsts = np.cumsum(counts) - counts
+    blocks = np.repeat(np.stack([indices, -firsts, counts, shares], 1), counts, 0)
+    blocks[:, NUMBER] += np.arange(len(blocks))
+    return blocks
+
+
+def _planner(
+    kind_of: Callable[[Span], Any],
+    build: Callable[[Any, int], Any],
+    spans: Sequence[Span],
+    memory: DeviceMemory,
+) -> Callable[[], list[Launch]]:
+    """A function that compiles what the launches need and returns them, so that it can wait."""
+    by_kind: dict[Any, list[_Extent]] = defaultdict(list)
+    for index, span in enumerate(spans):
+        by_kind[kind_of(span)].append(_Extent.of(index, span))
+
+    def launch(kind: Any, extents: list[_Extent]) -> Launch:
+        queue, driver = memory.queue, memory.queue.driver
+        # A user's rule is not among the sources that the disk cache answers for.
+        lasting = extents[0].is_built_in
+        kernel = queue.kernel(kind, kind.name, partial(build, kind, driver.threads), lasting)
+        blocks = memory.upload(_blocks(kind, extents, driver))
+        return Launch(kernel, len(blocks), blocks.address, blocks)
+
+    return lambda: [launch(*item) for item in by_kind.items()]
+
+
+def updating(spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
+    return _planner(Kind.of, update_kernel, spans, memory)
+
+
+def measuring(spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
+    return _planner(Measured.of, measure_kernel, spans, memory)

@@ -1,0 +1,116 @@
+"""A step on a GPU: queued on the caller's stream, with its outcome fetched when someone asks."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from fastopt.arrays.memory import Array
+from fastopt.arrays.overlap import Operand
+from fastopt.backends import plan
+from fastopt.backends.numba.element import norm_limit, verdict
+from fastopt.backends.spans import Extras, Outcome, Span
+from fastopt.backends.table import _glue
+from fastopt.dispatch.ledger import PendingOutcome
+from fastopt.formats.dtypes import FLOAT64
+
+from . import launches
+from .device import DeviceArray
+from .device.memory import streams_of
+from .device.queue import Transfer
+from .rebind import Rebinder
+from .records import LAST_RANK, RANK_BITS, STATUS
+from .table import Table
+
+
+def _outcome(serial: int, needs_norm: bool, data: bytes) -> Outcome:
+    steps, applied, blame, _, _, _, norm, *_ = np.frombuffer(data, STATUS).item()
+    rank, culprit = blame & LAST_RANK, None
+    if blame >> RANK_BITS == serial:
+        culprit = LAST_RANK - rank if rank else -1
+    return steps, norm if needs_norm else None, bool(applied), culprit
+
+
+class Plan(plan.Plan):
+    def __init__(self, spans: Sequence[Span], counter: Array) -> None:
+        if len(spans) >= LAST_RANK:
+            raise ValueError(f"a step on a GPU takes fewer than {LAST_RANK} parameters")
+        memory = self._memory = counter.memory
+        self._is_step = isinstance(spans[0].clock, DeviceArray)  # as opposed to a bare measurement
+        others = (x for span in spans for x in (span.weights, span.copy, *span.state.values()))
+        arrays = [
+            x for x in (*(span.grad for span in spans), *others) if isinstance(x, DeviceArray)
+        ]
+        self._streams: Sequence[int] = streams_of(arrays)
+        self._borrowed = [array for array in arrays if array.borrowed]
+        self._rebinder: Rebinder | None = None
+        self._serial = 0
+
+        with memory.queue.on(self._streams):
+            self._table = Table(spans, memory)
+            self._updating = launches.updating(spans, memory)() if self._is_step else []
+            self._status = memory.zeros((1,), STATUS)
+            self._tickets = memory.zeros((len(spans),), np.dtype(np.int64))
+        self._status_address = self._status.address
+        self._plan_measuring = launches.measuring(spans, memory)
+        self._measuring: list[launches.Launch] = []
+        self._referents = counter, [span.clock for span in spans]
+        header = self._table.header
+        header["status"], header["tickets"] = self._status_address, self._tickets.address
+        header["counter"] = counter.address
+        self._norm_limit = norm_limit(all(span.weights.dtype == FLOAT64 for span in spans))
+
+    def configure(self, extras: Extras) -> None:
+        self.extras, header = extras, self._table.header
+        scale, given = extras.grad_scale or 1, extras.squared_norm
+        bounds = extras.max_grad_norm or 0, extras.max_grad_value or 0, self._norm_limit
+        header["needs_norm"], header["has_squared_norm"] = extras.needs_norm, given is not None
+        header["skip_nonfinite"], header["zero_grads"] = extras.skip_nonfinite, extras.zero_grads
+        header["counted"], header["seed"] = extras.counted, np.uint64(extras.seed).view(np.int64)
+        header["grad_scale"], header["squared_norm"] = scale, given or 0
+        header["max_grad_norm"], header["max_grad_value"], header["norm_limit"] = bounds
+        self._needs_norm = self._measures = extras.needs_norm
+        if given is not None:  # then measuring serves only to name the parameter at fault
+            applies = verdict(math.sqrt(given) / scale, scale, *bounds)[0]
+            self._measures = not (applies or extras.skip_nonfinite)
+        if (self._measures or not self._is_step) and not self._measuring:
+            self._prepare_measuring()
+
+    def _prepare_measuring(self) -> None:
+        self._measuring = self._plan_measuring()
+        count = sum(launch.count for launch in self._measuring)
+        self._partials = self._memory.empty((count, 3), FLOAT64)
+        self._table.header["partials"] = self._partials.address
+        self._table.header["measuring_blocks"] = count
+
+    def _run(self, measures: bool) -> Transfer:
+        queue, table, rebinder = self._memory.queue, self._table, self._rebinder
+        if rebinder and rebinder.streams is not None:
+            self._streams, self._borrowed = rebinder.streams, rebinder.borrowed
+        launch = queue.driver.launch
+        with queue.on(self._streams) as stream:
+            table.upload()
+            slot, self._serial = 0, self._serial + 1
+            for kernel, count, blocks, _ in self._measuring if measures else ():
+                launch(kernel, count, (table.address, blocks, slot), stream)
+                slot += count
+            for number, (kernel, count, blocks, _) in enumerate(self._updating):
+                launch(kernel, count, (table.address, blocks, self._serial, number == 0), stream)
+            if self._borrowed:
+                queue.keep(tuple(self._borrowed))
+                self._borrowed.clear()
+            return queue.fetch(self._status_address, STATUS.itemsize)
+
+    def step(self) -> PendingOutcome:  # type: ignore[override]
+        transfer = self._run(self._measures)
+        return PendingOutcome(transfer, partial(_outcome, self._serial, self._needs_norm))
+
+    def squared_norm(self) -> float:
+        return float(np.frombuffer(self._run(True).result(), STATUS)["ordinary"][0])
+
+    def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> plan.Rebind | None:
+        if _glue is None:
+            return None
+        self._rebinder = Rebinder(self._table, self._memory, spans, operands)
+        return self._rebinder

@@ -1,0 +1,264 @@
+"""The kernel that updates every span of one kind: decode a pack, apply the rule, encode."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastopt.backends.numba.element import (
+    Element,
+    average,
+    condition,
+    element_of,
+    needs_conditioning,
+    value_limit,
+)
+from fastopt.backends.numba.primitives import Real, like, minimum, scalar, select
+from fastopt.backends.spans import Span
+from fastopt.formats.dtypes import BLOCK, FLOAT64, MAX_STATES, wide_dtype
+
+from . import records, storage
+from .access import Place, access, word
+from .gradients import Sources, dense_row, gradient, place_in_row, sparse_row, team_of_thread
+from .packs import Pack, each, fold
+from .prepare import (
+    ACTION,
+    ALIGNED,
+    FACTS,
+    NOTHING,
+    PLANES,
+    STATE_PHASE,
+    UPDATE,
+    WEIGHT_PHASE,
+    blame,
+    preparer,
+)
+from .records import COPY, EMA, HISTORY, INDEX, NUMBER, ROW_WIDTH, SHARE, SIZE, STATE
+from .threads import WARP, barrier, block, shared_array, team_sum, thread
+
+
+class Kind(NamedTuple):
+    """What decides an updating kernel's code."""
+
+    element: Element
+    weights: np.dtype
+    grad: np.dtype
+    copy: np.dtype | None
+    states: tuple[tuple[np.dtype, bool], ...]  # type, and whether signed
+    extras: frozenset[str]  # of "history", "low_bits" and "ema"
+    is_sparse: bool
+    by_row: bool
+
+    @staticmethod
+    def of(span: Span) -> "Kind":
+        rule, dtype = span.group.rule, span.weights.dtype
+        return Kind(
+            element_of(rule, wide_dtype(dtype)),
+            dtype,
+            dtype if span.grad is None else span.grad.dtype,
+            None if span.copy is None else span.copy.dtype,
+            tuple((span.state[x.name].dtype, x.signed) for x in rule.states),
+            frozenset({"history", "low_bits", "ema"}.intersection(span.state)),
+            span.rows is not None,
+            rule.walks_rows,
+        )
+
+    @property
+    def real(self) -> np.dtype:
+        return wide_dtype(self.weights)
+
+    @property
+    def walks_rows(self) -> bool:
+        return self.is_sparse or self.by_row
+
+    @property
+    def width(self) -> int:
+        """Elements in a pack: enough for 16-byte accesses to the widest array."""
+        dtypes = self.weights, self.grad, *(dtype for dtype, _ in self.states)
+        return 8 if all(dtype.itemsize <= 2 for dtype in dtypes) else 4
+
+    @property
+    def name(self) -> str:
+        states = (f"{dtype.name}{'s' * signed}" for dtype, signed in self.states)
+        copy = [] if self.copy is None else ["copy", self.copy.name]
+        parts = self.weights.name, self.grad.name, *states, *sorted(self.extras), *copy
+        return "_".join((self.element.name, *parts)) + "_rows" * self.is_sparse
+
+
+@scalar
+def _conditioned(k: Any, g: Pack, w: Pack) -> Pack:
+    if (k[2] < like(k[2], math.inf)) | (k[3] != like(k[3], 0)):  # a bound on values, or L2 decay
+        return each(condition, (k, g, w, True, True))
+    return each(condition, (k, g, w, False, False))
+
+
+def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
+    real, width, update, by_row = kind.real, kind.width, kind.element.update, kind.by_row
+    has_history, has_ema, has_copy = (
+        "history" in kind.extras,
+        "ema" in kind.extras,
+        kind.copy is not None,
+    )
+    read_weights, write_weights = storage.weights(
+        kind.weights, "low_bits" in kind.extras, real, width
+    )
+    codecs = [storage.state(slot, *form, real, width) for slot, form in enumerate(kind.states)]
+    codecs = [*([] if by_row else codecs), *[storage.absent(real, width)] * MAX_STATES]
+    (read0, write0), (read1, write1), (read2, write2), (read3, write3) = codecs[:MAX_STATES]
+    read_wide, write_wide = storage.floats(real, real, width)
+    write_copy = storage.floats(real if kind.copy is None else kind.copy, real, width).write
+    read_gradient = gradient(kind.grad, kind.is_sparse, real, width).read
+    zeros, only_present, _ = storage.lanes(real, width)
+    real_size = real.itemsize
+
+    @scalar
+    def update_pack(
+        span: int, place: Place, step: Any, row: int, sources: Sources, of_row: tuple[Real, Real]
+    ) -> tuple[bool, Real]:
+        """Returns whether the guard held an element back, and a row-wise rule's new state."""
+        k, conditioned, ema_rate, phases, planes = step
+        w, g = read_weights(span, place), read_gradient(span, place, row, sources)
+        state = read0(span, place), read1(span, place), read2(span, place), read3(span, place)
+        ema = read_wide(word(span, EMA), place) if has_ema else zeros
+        if conditioned:
+            g = _conditioned(k, g, w)
+        square = g2 = each(operator.mul, (g, g))
+        if by_row:
+            g2 = each(operator.add, (zeros, of_row[0]))
+            state = each(operator.add, (zeros, of_row[1])), state[1], state[2], state[3]
+        if has_history:
+            plane_bytes = word(span, SIZE) * real_size
+            for plane in range(planes):
+                older = read_wide(word(span, HISTORY) + plane * plane_bytes, place)
+                g2 = each(operator.add, (g2, older))
+
+        w, state, held = each(update, (k, w, g, g2, state))
+
+        write_weights(span, place, w, phases[0])
+        write0(span, place, state[0], phases[1])
+        write1(span, place, state[1], phases[2])
+        write2(span, place, state[2], phases[3])
+        write3(span, place, state[3], phases[4])
+        if has_history:
+            for plane in range(planes):
+                address = word(span, HISTORY) + plane * plane_bytes
+                older = read_wide(address, place)
+                write_wide(address, place, each(select, (held, older, square)))
+                square = older
+        if has_ema:
+            write_wide(word(span, EMA), place, each(average, (ema, w, ema_rate)))
+        if has_copy:  # noqa: SIM102 (Numba prunes only a bare constant)
+            if word(span, COPY):
+                write_copy(word(span, COPY), place, w)
+        return fold(operator.or_, only_present(held, place)), state[0][0]
+
+    return update_pack
+
+
+def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
+    width, update_pack = kind.width, _pack_updater(kind)
+    zero_gradient = gradient(kind.grad, False, kind.real, width).zero
+    tile, team, unused = WARP * width, BLOCK // width, (kind.real.type(0),) * 2
+
+    @scalar
+    def update_dense(
+        span: int, entry: int, step: Any, aligned: bool, updates: bool, zeroes: bool
+    ) -> bool:
+        """A warp moves through its block's share as one, since int8 blocks need all its lanes."""
+        begin, lane, held = word(entry, NUMBER) * word(entry, SHARE), thread() & WARP - 1, False
+        at, end = (
+            begin + (thread() - lane) * width,
+            minimum(begin + word(entry, SHARE), word(span, SIZE)),
+        )
+        while aligned & updates & (at + tile <= end):
+            place = at + lane * width, 1, width, True
+            held |= update_pack(span, place, step, 0, (0, 0), unused)[0]
+            if zeroes:
+                zero_gradient(span, place, 0, (0, 0))
+            at += threads * width
+        while at < end:  # one element at a time, with neighbouring lanes on neighbouring elements
+            first = at + (lane & -team) * width + (lane & team - 1)
+            place = first, team, (end - first + team - 1) // team, False
+            if updates:
+                held |= update_pack(span, place, step, 0, (0, 0), unused)[0]
+            if zeroes:
+                zero_gradient(span, place, 0, (0, 0))
+            at += threads * width
+        return held
+
+    return update_dense
+
+
+def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
+    real, width, update_pack = kind.real, kind.width, _pack_updater(kind)
+    by_row, is_sparse, zero = kind.by_row, kind.is_sparse, real.type(0)
+    read_gradient, zero_gradient = gradient(kind.grad, is_sparse, real, width)
+    read_weights = storage.weights(kind.weights, "low_bits" in kind.extras, real, width).read
+    load_state, store_state = access(real)[2:]
+    row_at = sparse_row if is_sparse else dense_row
+
+    @scalar
+    def update_rows(
+        span: int, entry: int, step: Any, aligned: bool, updates: bool, zeroes: bool
+    ) -> bool:
+        """A team of threads takes one row at a time."""
+        row_width, team, held = word(span, ROW_WIDTH), word(entry, SHARE), False
+        if not word(span, SIZE):
+            return False
+        aligned &= row_width % width == 0
+        count = word(span, records.ROW_COUNT) if is_sparse else word(span, SIZE) // row_width
+        lane, first, stride = team_of_thread(entry, threads)
+        for number in range(first, count, stride):
+            row, sources = row_at(span, number)
+            mean = state = new_state = zero
+            if by_row:
+                state = new_state = load_state(word(span, STATE), row)
+                for column in range(lane * width, row_width, team * width):
+                    place = place_in_row(row, column, row_width, width, aligned)
+                    g = read_gradient(span, place, row, sources)
+                    if step[1]:
+                        g = _conditioned(step[0], g, read_weights(span, place))
+                    mean += fold(operator.add, each(operator.mul, (g, g)))
+                mean = team_sum(mean, team) / like(mean, row_width)
+            for column in range(lane * width, row_width, team * width):
+                place = place_in_row(row, column, row_width, width, aligned)
+                if updates:
+                    bad, new_state = update_pack(span, place, step, row, sources, (mean, state))
+                    held |= bad
+                if zeroes:
+                    zero_gradient(span, place, row, sources)
+            if by_row and lane == 0:
+                store_state(word(span, STATE), row, new_state)
+        return held
+
+    return update_rows
+
+
+def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
+    stored = kind.weights, *(dtype for dtype, _ in kind.states)
+    prepare = preparer(kind.element, value_limit(all(dtype == FLOAT64 for dtype in stored)))
+    loop = (_row_loop if kind.walks_rows else _dense_loop)(kind, threads)
+    load_constants, count = kind.element.load, kind.element.constant_count
+    shared_constants = shared_array(count + 1, kind.real)
+    shared_facts = shared_array(FACTS, np.dtype(np.int32))
+
+    def update(header: int, blocks: int, serial: int, reports: int) -> None:
+        """One launch of each step `reports` its outcome."""
+        entry = blocks + records.BLOCK_BYTES * block()
+        span = word(header, records.SPANS) + records.SPAN_BYTES * word(entry, INDEX)
+        constants, facts = shared_constants(), shared_facts()
+        if thread() == 0:
+            prepare(header, entry, span, serial, (reports != 0) & (block() == 0), constants, facts)
+        barrier()
+        if facts[ACTION] == NOTHING:
+            return
+        k, at = load_constants(constants), STATE_PHASE
+        phases = facts[WEIGHT_PHASE], facts[at], facts[at + 1], facts[at + 2], facts[at + 3]
+        step = k, needs_conditioning(k), constants[count], phases, facts[PLANES]
+        zeroes = word(header, records.ZERO_GRADS) != 0
+        if loop(span, entry, step, facts[ALIGNED] != 0, facts[ACTION] == UPDATE, zeroes):
+            blame(header, serial, records.LAST_RANK - word(entry, INDEX))
+
+    return update

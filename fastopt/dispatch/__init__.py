@@ -1,0 +1,1 @@
+"""Takes one call to a backend: validate, plan, run, verify, report."""

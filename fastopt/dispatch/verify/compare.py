@@ -1,0 +1,199 @@
+"""Compares one real step with the reference's step from the same stored state."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fastopt.arrays.memory import memory_of
+from fastopt.backends.reference import step
+from fastopt.backends.reference.pieces import Piece, Pieces, Values
+from fastopt.backends.spans import Extras, Outcome, Span
+from fastopt.errors import VerificationError
+from fastopt.formats import int8, rounding
+from fastopt.formats.dtypes import BLOCK, FLOAT16, FLOAT32, FLOAT64, INT8_CODES, wide_dtype
+
+from .bounded import Bounded
+
+SAMPLES = 4  # blocks or rows that "sample" compares in each step
+NORM_TOLERANCE = 1e-5
+
+_sampler = random.Random()  # its own, to leave the host's random state alone
+
+
+def _sample(spans: Sequence[Span]) -> list[Piece]:
+    choices = [Pieces(span, BLOCK) for span in spans]
+    if not any(choices):
+        return []
+    chosen = _sampler.choices(choices, weights=[len(pieces) for pieces in choices], k=SAMPLES)
+    # Tails are where kernels go wrong, so one sample is always a last piece.
+    tail = chosen.pop()
+    return [tail[len(tail) - 1], *(pieces[_sampler.randrange(len(pieces))] for pieces in chosen)]
+
+
+def _read_clock(span: Span) -> tuple[int, float]:
+    return memory_of(span.clock).take(span.clock)[0].item()
+
+
+def _gradient(piece: Piece) -> Bounded:
+    """Duplicate rows are summed in the kernel's arithmetic, and may cancel."""
+    wide, stored = wide_dtype(piece.span.weights.dtype), piece.stored_gradient()
+    terms = piece.merge(np.ones_like(stored))
+    radius = (terms - 0.5) * float(np.finfo(wide).eps) * piece.merge(np.abs(stored))
+    flushed = max(float(np.finfo(x).tiny) for x in (wide, wide_dtype(piece.span.grad.dtype)))  # type: ignore[union-attr]
+    return Bounded(piece.merge(stored), radius + terms * flushed, wide)
+
+
+def _norm_coarseness(span: Span) -> float:
+    """The norm sums duplicates in the gradient's arithmetic, which may be the narrower one."""
+    narrower = span.rows is not None and span.grad.dtype != span.weights.dtype == FLOAT64  # type: ignore[union-attr]
+    return float(np.finfo(FLOAT32).eps / np.finfo(FLOAT64).eps) if narrower else 1.0
+
+
+def _storage_error(span: Span, name: str, values: np.ndarray) -> Any:
+    """How far the storage format may move a value: to either neighbour."""
+    dtype = (span.weights if name == "weights" else span.state[name]).dtype
+    if dtype.itemsize > 2:
+        return 0.0
+    if name == "weights" and "low_bits" in span.state:
+        return rounding.spacing(values, dtype) / 2**14 if dtype == FLOAT16 else 0.0
+    if dtype != INT8_CODES:
+        return rounding.spacing(values, dtype) + float(np.finfo(FLOAT32).tiny)
+    top = int8.per_element(int8.per_block(np.nan_to_num(values)), values.size)
+    signed = next(declared.signed for declared in span.group.rule.states if declared.name == name)
+    return values / 8 + top * (2.0**-17 if signed else 2.0**-31) + 2.0**-122
+
+
+class Check:
+    """Copies what a step will read, so that `compare` can judge the step afterwards."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, spans: Sequence[Span], extras: Extras, backend: str, full: bool) -> None:
+        self._spans, self._extras, self._backend, self._full = spans, extras, backend, full
+        pieces = [piece for span in spans for piece in Pieces(span)] if full else _sample(spans)
+        self._before = [(piece, piece.read(), _gradient(piece)) for piece in pieces]
+        self._clocks = {id(piece.span): _read_clock(piece.span) for piece in pieces}
+
+    @np.errstate(all="ignore")
+    def compare(self, outcome: Outcome) -> None:
+        _, norm, applied, culprit = outcome
+        if self._extras.needs_norm:
+            self._compare_norm(norm)
+        refused = step.is_refused(norm, self._extras, self._spans)
+        self._require(self._spans[0], "the verdict 'applied'", applied, not refused)
+        clip, any_held = step.clip_factor(norm, self._extras), False
+        for piece, old, gradient in self._before:
+            if applied:
+                any_held |= self._compare_piece(piece, old, gradient, clip)
+            else:
+                for name, values in piece.read().items():
+                    self._compare_array(piece, name, values, old[name], 0.0)
+            if self._extras.zero_grads and (applied or self._extras.skip_nonfinite):
+                left = piece.merge(np.abs(piece.stored_gradient()))
+                self._compare_array(piece, "the zeroed gradient", left, np.zeros_like(left), 0.0)
+            steps = self._clocks[id(piece.span)][0] + applied
+            self._require(piece.span, "the step count", _read_clock(piece.span)[0], steps)
+        if any_held:
+            self._require(self._spans[0], "the report of a bad gradient", culprit is not None, True)
+
+    def _compare_norm(self, norm: float | None) -> None:
+        given, scale = self._extras.squared_norm, self._extras.grad_scale or 1
+        if given is None and not self._full:
+            return
+        gradients = [gradient for _, _, gradient in self._before]
+        expected = step.norm_of(x.value for x in gradients) if given is None else math.sqrt(given)
+        radii = (x.radius * _norm_coarseness(piece.span) for piece, _, x in self._before)
+        budget = NORM_TOLERANCE * expected + step.norm_of(radii)
+        if (
+            norm is None
+            or math.isfinite(norm) != math.isfinite(expected)
+            or abs(norm * scale - expected) > budget
+        ):
+            self._fail(self._spans[0], "the gradient norm", norm, expected / scale)
+
+    def _compare_piece(self, piece: Piece, old: Values, gradient: Bounded, clip: float) -> bool:
+        """Returns whether the guard must have held an element back."""
+        span, found = piece.span, piece.read()
+        steps, product = self._clocks[id(span)]
+        start = {name: Bounded.stored(values, gradient.dtype) for name, values in old.items()}
+        t = Bounded(steps + 1.0, 0.0, FLOAT64)
+        new, product = step.advance(span, start, gradient, t, product, clip, self._extras)
+        if span.group.rule.keeps_product:
+            found_product, expected = _read_clock(span)[1], float(np.asarray(product))
+            if not math.isclose(found_product, expected, rel_tol=1e-12, abs_tol=1e-300):
+                self._fail(span, "mu_product", found_product, expected)
+
+        # Within rounding of overflow, keeping an element and moving it are both right.
+        limit, finite = step.value_limit(span), np.isfinite(gradient.value)
+        in_doubt = np.zeros_like(finite)
+        for bounded in new.values():
+            near_limit = ~(np.abs(bounded.value) + bounded.radius < limit)
+            in_doubt |= finite & (
+                near_limit.any(0) if near_limit.ndim > finite.ndim else near_limit
+            )
+
+        held = step.guard(span, old, {name: x.value for name, x in new.items()}, gradient.value)
+        for name, bounded in new.items():
+            doubt = (
+                in_doubt.any(1, keepdims=True)
+                if bounded.value.shape[-1] != finite.shape[-1]
+                else in_doubt
+            )
+            value = np.where(held[name], old[name], bounded.value)
+            radius = np.where(
+                doubt, np.inf, np.where(held[name], start[name].radius, bounded.radius)
+            )
+            new[name] = Bounded(value, radius, bounded.dtype)
+        weights = new["weights"]
+        if "ema" in old:
+            # Kernels step across the gap between the two, so its rounding counts at any decay.
+            gap = Bounded(0.0, np.nan_to_num((weights - start["ema"]).radius), weights.dtype)
+            new["ema"] = step.average(span, start["ema"], weights + gap)
+
+        for name, bounded in new.items():
+            wanted = (
+                rounding.saturate(span.weights.dtype, bounded.value)
+                if name == "weights"
+                else bounded.value
+            )
+            budget = bounded.radius + _storage_error(span, name, np.abs(wanted) + bounded.radius)
+            self._compare_array(piece, name, found[name], wanted, budget)
+        if span.copy is not None:
+            self._compare_copy(piece, weights)
+        return bool((~finite).any())
+
+    def _compare_copy(self, piece: Piece, weights: Bounded) -> None:
+        found, limits = piece.read_array(piece.span.copy), ml_dtypes.finfo(piece.span.copy.dtype)  # type: ignore[union-attr]
+        reach = np.abs(weights.value) + weights.radius
+        floor = max(
+            float(limits.smallest_subnormal), float(np.finfo(FLOAT32).tiny) * (limits.bits < 64)
+        )
+        budget = weights.radius + reach * float(limits.eps) * 0.51 + floor
+        overflowed = np.isinf(found) & ~(reach < float(limits.max))
+        self._compare_array(
+            piece, "the copy", found, np.where(overflowed, found, weights.value), budget
+        )
+
+    def _compare_array(
+        self, piece: Piece, name: str, found: np.ndarray, wanted: np.ndarray, budget: Any
+    ) -> None:
+        close = np.isfinite(found) & ~(np.abs(found - wanted) > budget)
+        right = close | (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+        if not right.all():
+            at = int(np.argmin(right))
+            per_value = max(piece.indices.size // found.size, 1)  # above 1 for a row's state
+            index = piece.indices[at * per_value % piece.indices.size] // per_value
+            self._fail(piece.span, f"{name} at index {index}", found.flat[at], wanted.flat[at])
+
+    def _require(self, span: Span, what: str, found: Any, wanted: Any) -> None:
+        if found != wanted:
+            self._fail(span, what, found, wanted)
+
+    def _fail(self, span: Span, what: str, found: Any, wanted: Any) -> None:
+        raise VerificationError(
+            f"{span.group.rule.name} on the {self._backend} backend is wrong for {span.label}: "
+            f"{what} is {found}, but the reference gives {wanted}"
+        )

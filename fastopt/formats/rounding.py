@@ -1,0 +1,48 @@
+"""Rounding float64 values to a narrow format, and the noise that makes it stochastic."""
+
+import numpy as np
+
+from .dtypes import BFLOAT16, FLOAT16, INT8_CODES, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+
+FLOAT16_MAX = 65504.0
+_PRECISION = {FLOAT16: (10, -14), BFLOAT16: (7, -126), INT8_CODES: (3, -126)}
+
+
+def spacing(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The gap between the format's neighbours on either side of each value."""
+    mantissa_bits, lowest_exponent = _PRECISION[dtype]
+    _, exponent = np.frexp(np.maximum(np.abs(values), 2.0**lowest_exponent))
+    return np.ldexp(1.0, exponent - 1 - mantissa_bits)
+
+
+def round_to(dtype: np.dtype, values: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
+    """Round away from zero when the distance covered, plus noise in [0, 1), is a whole gap."""
+    gap = spacing(values, dtype)
+    return np.copysign(np.floor(np.abs(values) / gap + noise) * gap, values)
+
+
+def saturate(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
+    """Finite float16 weights stay finite."""
+    if dtype != FLOAT16:
+        return values
+    return np.where(np.isfinite(values), np.clip(values, -FLOAT16_MAX, FLOAT16_MAX), values)
+
+
+def _scramble(x: int) -> int:
+    """SplitMix64's output function."""
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def noise(
+    seed: int, parameter: int, step: int, elements: np.ndarray, slot: int | None
+) -> np.ndarray:
+    """Numbers in [0, 1) for rounding one state array, or with no slot the weights."""
+    key = _scramble(_scramble(seed) + parameter)
+    phase = _scramble(key + step) if slot is None else key + step * STATE_TURNS[slot]
+    bits = elements.astype(np.uint32) * np.uint32(NOISE_STRIDE) + np.uint32(phase % 2**32)
+    if slot is None:
+        bits = (bits ^ bits >> 15) * np.uint32(NOISE_MIXER)
+    return bits / 2.0**32

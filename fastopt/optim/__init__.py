@@ -1,0 +1,1 @@
+"""The engine, and its fronts for arrays: `Optimizer` and `update`."""

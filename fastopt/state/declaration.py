@@ -1,0 +1,18 @@
+"""How a rule declares its state."""
+
+from typing import Literal, NamedTuple
+
+
+class State(NamedTuple):
+    """One array of a rule's state."""
+
+    name: str
+    signed: bool  # unsigned state is never negative, and gets a wider range in int8
+    min_bytes: int = 1  # 2 keeps it out of int8, and 4 keeps it wide
+    initial: float | Literal["weights"] = 0.0  # its value before the first step
+    per: Literal["element", "row"] = "element"  # one value for each of these
+    # For an array that an option switches on and off: whether it is on. While off it keeps its
+    # values, as in torch, but kernels do not see it.
+    when: bool | None = None
+    # The rule treats this array's first step specially, so starting it restarts the step count.
+    restarts_count: bool = False

@@ -1,0 +1,1 @@
+"""What depends on the operating system: files, signals and the number of threads."""

@@ -1,0 +1,1 @@
+"""A training loop for models that supply their own gradients."""

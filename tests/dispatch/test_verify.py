@@ -1,0 +1,191 @@
+"""The checks catch wrong kernels, and never raise a false alarm."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from table import FORMATS, KERNEL_BACKENDS, VARIANTS, each, normal
+
+import fastopt
+from fastopt import VerificationError, backends
+from fastopt.backends import c
+from fastopt.backends.spans import Group
+
+
+def wrong_constant(span, step):
+    step(replace(span, group=Group(replace(span.group.rule, betas=(0.9, 0.99)))))
+
+
+def skipped_tail(span, step):
+    last = span.weights[-1]
+    step(span)
+    span.weights[-1] = last
+
+
+def stray_nan(span, step):
+    step(span)
+    span.weights[::100] = np.nan
+
+
+def wrong_state_right_weights(span, step):
+    step(span)
+    span.state["exp_avg_sq"] *= np.float32(1.001)
+
+
+def miscounted(span, step):
+    step(span)
+    span.clock["step"] += 1
+
+
+FAULTS = {
+    "constant": (wrong_constant, "exp_avg_sq at index"),
+    "tail": (skipped_tail, r"weights at index \d+"),
+    "NaN": (stray_nan, r"weights at index \d+ is nan"),
+    "state": (wrong_state_right_weights, "exp_avg_sq at index"),
+    "count": (miscounted, "the step count"),
+}
+
+
+@pytest.fixture
+def break_kernel(monkeypatch):
+    """Makes the C backend run under `fault` on spans of at least `size` elements."""
+
+    def install(fault, size=0):
+        class Plan(backends.plan.Plan):
+            def __init__(self, spans, counter):
+                (self.span,), self.counter = spans, counter
+
+            def run(self, span):
+                plan = c.Plan([span], self.counter)
+                plan.configure(self.extras)
+                self.outcome = plan.step()
+
+            def step(self):
+                fault(self.span, self.run) if self.span.weights.size >= size else self.run(
+                    self.span
+                )
+                return self.outcome
+
+            squared_norm = None
+
+        monkeypatch.setattr(backends, "load", lambda name: SimpleNamespace(Plan=Plan, describe=str))
+
+    return install
+
+
+@each("fault", FAULTS)
+def test_the_probe_catches_a_wrong_kernel_before_it_touches_the_weights(fault, break_kernel):
+    break_kernel(fault[0])
+    weights = normal(50)
+    opt = fastopt.Adam(weights, backend="c")
+    for _ in range(2):
+        with pytest.raises(
+            VerificationError, match=rf"Adam on the c backend .*{fault[1]}.* reference gives"
+        ):
+            opt.step(normal(50, seed=1))
+    assert weights.tolist() == normal(50).tolist()
+
+
+@pytest.mark.parametrize("check", ["sample", "full"])
+@each("fault", FAULTS)
+def test_real_steps_catch_a_kernel_that_is_wrong_only_on_large_arrays(fault, check, break_kernel):
+    break_kernel(fault[0], size=5000)
+    assert fastopt.Adam(normal(5001), backend="c").step(normal(5001, seed=1)).step == 1
+    with pytest.raises(VerificationError, match="wrong for params"):
+        fastopt.Adam(normal(5001), backend="c", check=check).step(normal(5001, seed=1))
+
+
+def test_off_checks_nothing(break_kernel):
+    break_kernel(skipped_tail)
+    assert fastopt.Adam(normal(50), backend="c", check="off").step(normal(50)).step == 1
+
+
+def test_full_names_the_one_wrong_element(break_kernel):
+    def nudge(span, step):
+        step(span)
+        span.weights[31_234] *= np.float32(1.00001)
+
+    break_kernel(nudge, size=5000)
+    with pytest.raises(VerificationError, match="weights at index 31234 "):
+        fastopt.Adam(normal(40_000), backend="c", check="full").step(normal(40_000, seed=1))
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "int8-state", "compact"])
+def test_narrow_storage_is_checked_too(storage, break_kernel):
+    def spoil(span, step):
+        step(span)
+        name = "low_bits" if "low_bits" in span.state else "exp_avg"
+        span.state[name][40] ^= 64
+
+    break_kernel(spoil)
+    weight_dtype, grad_dtype, options = FORMATS[storage]
+    with pytest.raises(VerificationError, match="at index 40 "):
+        fastopt.Adam(normal(50, weight_dtype), backend="c", **options).step(normal(50, grad_dtype))
+
+
+def test_lion_may_flip_a_sign_within_rounding_of_zero():
+    weights, rule = normal(100_000), fastopt.rules.Lion()
+    grad = normal(100_000, seed=1)
+    state = {"exp_avg": grad / np.float32(-9)}
+    assert fastopt.update(rule, weights, grad, state, step=2, check="full").step == 2
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+def test_narrow_gradients_of_float64_weights_raise_no_false_alarm(backend):
+    opt = fastopt.Adam(np.ones((2, 1)), max_grad_norm=1, backend=backend, check="full")
+    opt.step(np.float32([[1e-40], [1]]))
+    cancelling = np.float32([[1e4], [1e-3], [-1e4]])
+    assert opt.step(fastopt.Rows([1, 1, 1], cancelling)).step == 2
+
+
+def maybe(values):
+    return st.none() | st.sampled_from(values)
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@settings(max_examples=250)
+@given(
+    rule=st.sampled_from(list(VARIANTS.values())),
+    storage=st.sampled_from(list(FORMATS.values())),
+    shape=st.lists(st.integers(0, 20), max_size=3).map(tuple),
+    transposed=st.booleans(),
+    decades=st.sampled_from([(-1, 1), (-6, 0), (-25, -15), (-45, -35), (10, 25), (-45, 38)]),
+    lr=st.sampled_from([0.0, 1e-8, 1e-3, 1.0, 100.0]),
+    options=st.fixed_dictionaries(
+        {
+            "max_grad_norm": maybe([1e-3, 10]),
+            "max_grad_value": maybe([1e-3, 1]),
+            "ema_decay": maybe([0, 0.999]),
+        }
+    ),
+    grad_scale=maybe([0.3, 65536]),
+    seed=st.integers(0, 99),
+)
+def test_a_right_kernel_raises_no_false_alarm(
+    backend, rule, storage, shape, transposed, decades, lr, options, grad_scale, seed
+):
+    rng = np.random.default_rng(seed)
+
+    def sample(dtype, decades):
+        values = (
+            rng.standard_normal(shape)
+            * 10 ** rng.uniform(*decades, shape)
+            * (rng.random(shape) < 0.9)
+        )
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(dtype)
+        return array.T if transposed else array
+
+    weights = sample(storage[0], (-8, 2))
+    opt = fastopt.Optimizer(
+        weights, replace(rule, lr=lr), backend=backend, check="full", **storage[2], **options
+    )
+    for _ in range(3):
+        try:
+            opt.step(sample(storage[1], decades), grad_scale=grad_scale)
+        except fastopt.NonFiniteGradientError:
+            assert decades[1] > 2
+    assert np.isfinite(opt.read_master()).all()
