@@ -7,24 +7,12 @@ from typing import TYPE_CHECKING, Any
 from . import rules, schedules
 from .arrays.gradients import Rows
 from .backends import available_backends
-from .dispatch.dispatcher import StepInfo
+from .dispatch.ledger import StepInfo
 from .dispatch.norms import squared_norm
 from .errors import BackendUnavailableError, NonFiniteGradientError, VerificationError
-from .optim.classes import (
-    SGD,
-    AdaDec,
-    Adadelta,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Lion,
-    NAdam,
-    RAdam,
-    RMSprop,
-)
+from .optim import classes
+from .optim.classes import *  # noqa: F403  (Optimizer, and a class for each rule)
 from .optim.functional import update
-from .optim.optimizer import Optimizer
 
 if TYPE_CHECKING:
     from .training.history import History
@@ -32,11 +20,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "SGD", "AdaDec", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "BackendUnavailableError",
-    "History", "Lion", "NAdam", "NonFiniteGradientError", "Optimizer", "RAdam", "RMSprop", "Rows",
-    "StepInfo", "VerificationError", "available_backends", "fit", "get_include", "rules",
-    "schedules", "squared_norm", "update",
+    "BackendUnavailableError", "History", "NonFiniteGradientError", "Rows", "StepInfo",
+    "VerificationError", "available_backends", "fit", "get_include", "rules", "schedules",
+    "squared_norm", "update",
 ]  # fmt: skip
+__all__ += classes.__all__
 
 
 def get_include() -> str:

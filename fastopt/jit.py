@@ -17,6 +17,10 @@ from typing import Any
 import numba
 import numpy as np
 
+from fastopt.arrays import views
+from fastopt.dispatch.plans import Call
+from fastopt.optim.owned import OwningEngine
+
 from . import backends
 from .arrays.memory import HOST, address
 from .backends.numba import step as stepping
@@ -24,8 +28,8 @@ from .backends.numba.compiler import kernel
 from .backends.numba.loan import GROUP, LOAN, PARAMETER, Rows, take_step
 from .backends.numba.stages import Form, stages_for
 from .backends.spans import Extras, Span
-from .dispatch.dispatcher import StepInfo
-from .dispatch.validate import Binding, Parameter
+from .dispatch.ledger import StepInfo
+from .dispatch.validate import Parameter, ValidatedCall
 from .dispatch.verify import probe
 from .formats.dtypes import FLOAT32, FLOAT64, INT8_CODES
 from .optim.optimizer import Optimizer
@@ -47,10 +51,12 @@ def _with_each_gradient(span: Span) -> list[Span]:
     return [replace(span, grad=np.empty(0, dtype)) for dtype in (FLOAT32, FLOAT64)]
 
 
-def _describe(parameters: Sequence[Parameter], spans: Sequence[Span], extras: Extras) -> np.ndarray:
+def _describe(
+    parameters: Sequence[Parameter], weights: list[Any], spans: Sequence[Span], extras: Extras
+) -> np.ndarray:
     records = np.zeros(len(spans), PARAMETER)
-    for own, parameter, span in zip(records, parameters, spans, strict=True):
-        shape, order, stride = parameter.shape, parameter.order, 1
+    for own, parameter, array, span in zip(records, parameters, weights, spans, strict=True):
+        shape, order, stride = array.shape, parameter.order, 1
         own["label"], own["ndim"] = parameter.label, len(shape)
         for axis in reversed(order):
             own["shape"][axis], own["strides"][axis] = shape[axis], stride
@@ -68,17 +74,17 @@ def _written_ranges(spans: Sequence[Span]) -> np.ndarray:
     return np.array(sorted((address(x), address(x) + x.nbytes) for x in arrays), np.int64)
 
 
-def _spans_of(opt: Optimizer) -> list[Span]:
-    store, check = opt._store, opt._settings.check
-    if store.memory is not HOST:
-        raise ValueError(f"compiled code on the host cannot update arrays on {store.memory}")
+def _spans_of(engine: OwningEngine, weights: list[Any]) -> list[Span]:
+    check, batch = engine.settings.check, engine.batches[engine.memory]
+    if engine.memory is not HOST:
+        raise ValueError(f"compiled code on the host cannot update arrays on {engine.memory}")
     if check in ("sample", "full"):
         raise ValueError(f"check={check!r} needs the interpreter at every step: use 'probe'")
-    absent = [None] * len(store.sources)
-    bound = Binding(store.parameters, HOST, store.sources, absent, [], store.states, False)
-    if bound.staging.copied:
+    call: Call = weights, [None] * len(weights), [], []
+    validated = ValidatedCall(batch.dispatcher.parameters, HOST, call, batch.own_states, False)
+    if validated.staging.copied:
         raise ValueError("compiled code can only update weights that are contiguous and aligned")
-    return bound.spans
+    return validated.spans
 
 
 @contextmanager
@@ -90,21 +96,23 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
     """
     if not isinstance(opt, Optimizer):
         raise TypeError(f"lend takes an optimizer such as fastopt.Adam(weights), not {opt!r}")
-    with opt._lock:
-        opt._refresh()
-        spans, extras = _spans_of(opt), opt._settings.extras(None, False)
-        plan = backends.load("numba").Plan(spans, opt._dispatcher._counter)
+    engine = opt.engine
+    with engine.lock:
+        weights = engine.refresh()
+        spans, extras = _spans_of(engine, weights), engine.extras(None, False)
+        views.mark_written(engine.sources)
+        plan = backends.load("numba").Plan(spans, engine.dispatcher.counter)
         plan.configure(extras)
         plan.prepare()
-        if opt._settings.check == "probe":
+        if engine.settings.check == "probe":
             probe([x for span in spans for x in _with_each_gradient(span)], extras, "numba")
         # The loan has its own copy of the rules, so that its rates never reach the optimizer's.
-        groups = opt._groups.groups
+        groups = engine.groups.groups
         rules = {id(group): group.record.copy() for group in groups}
         plan.table["rule"] = [address(rules[id(span.group)]) for span in spans]
         tables = {
             "job": plan.job,
-            "parameters": _describe(opt._store.parameters, spans, extras),
+            "parameters": _describe(engine.dispatcher.parameters, weights, spans, extras),
             "groups": np.array([(address(rules[id(x)]), x.lr) for x in groups], GROUP),
             "written": _written_ranges(spans),
         }
@@ -115,7 +123,7 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         loan["step"], loan["find_rows"] = (
             kernel(x).address for x in (stepping.step, stepping.find_rows)
         )
-        loan["has_schedule"] = bool(opt._groups.schedules)
+        loan["has_schedule"] = engine.groups.has_schedule
         try:
             yield loan
         finally:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -36,6 +36,15 @@ positive = _ranged(lambda x: 0 < x < math.inf, "finite and above 0")
 bound = _ranged(lambda x: x > 0, "above 0")
 decay = _ranged(lambda x: 0 <= x < 1, "in [0, 1)")
 fraction = _ranged(lambda x: 0 <= x <= 1, "in [0, 1]")
+finite = _ranged(math.isfinite, "finite")
+product = _ranged(lambda x: -1 <= x <= 1, "in [-1, 1]")  # of momentum factors
+
+
+def count(name: str, value: Any) -> int:
+    """A whole number, which torch keeps in a float."""
+    if type(value) is not int and not number(name, value).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    return integer(name, int(value), 0)
 
 
 def rate(name: str, value: Any) -> Rate:
@@ -61,6 +70,12 @@ def flag(name: str, value: Any) -> bool:
 def choice(name: str, value: T, choices: Collection[T]) -> T:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def mapping(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
     return value
 
 

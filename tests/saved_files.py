@@ -9,8 +9,8 @@ import numpy as np
 from table import FORMATS
 
 import fastopt
-from fastopt.checkpoint import contents as checkpoint
 from fastopt.checkpoint.tensorfile import VERSION
+from fastopt.optim import files
 from fastopt.schedules import Performance, Warmup
 
 FOLDER = Path(__file__).with_name("data")
@@ -42,7 +42,7 @@ def run(storage):
 def meaning(opt):
     """Some of the values that the stored bits stand for. Each file records them when written."""
     decoded = [opt.read_master()["matrix"], opt.ema["matrix"]]
-    decoded += [opt._store.read_state(0, name) for name in ("exp_avg", "exp_avg_sq")]
+    decoded += [opt.engine.read_state(0, name) for name in ("exp_avg", "exp_avg_sq")]
     return [array.flat[::7].tolist() for array in decoded]
 
 
@@ -52,4 +52,4 @@ if __name__ == "__main__":
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             opt = run(name)
-            checkpoint.save(opt, path, meaning=meaning(opt))
+            files.save(opt.engine, path, meaning=meaning(opt))

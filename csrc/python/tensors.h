@@ -52,19 +52,15 @@ static bool is_negated(PyObject *object) {
     PyObject *answer = PyObject_CallMethod(object, "is_neg", NULL);
     bool negated = answer != Py_False;
     Py_XDECREF(answer);
+    if (!answer) PyErr_Clear();
     return negated;
 }
 
-/* Whether `object` is a plain tensor on `device`. If so, `out` and `size` describe it. */
-static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out, int64_t *size) {
+/* Whether `object` is a plain tensor on `device`. If so, `out` describes it. */
+static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (!exchange || (type != tensor_type && type != parameter_type)) return false;
-    bool plain = exchange->describe(object, out) == 0 &&
-                 (device == ON_HOST ? out->device_type == DLPACK_CPU
-                                    : out->device_type == DLPACK_CUDA && out->device_id == device);
-    *size = 1;
-    for (int axis = 0; plain && axis < out->ndim; axis++) *size *= out->shape[axis];
-    if (plain && (out->data || *size == 0) && !(*size == 1 && is_negated(object))) return true;
-    PyErr_Clear();
-    return false;
+    if (exchange->describe(object, out) != 0) return PyErr_Clear(), false;
+    return device == ON_HOST ? out->device_type == DLPACK_CPU
+                             : out->device_type == DLPACK_CUDA && out->device_id == device;
 }

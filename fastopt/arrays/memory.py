@@ -3,6 +3,7 @@
 import itertools
 import math
 import mmap
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 # A NumPy array, or a device array. That has a `memory`, and NumPy's shape, strides, dtype, ndim,
 # size, nbytes, transpose, and, where contiguous, reshape and slices of the leading axis.
 Array = Any
+
+NOWHERE = 256  # the address of an empty array, since 0 stands for one that is absent
 
 
 class Memory(Protocol):
@@ -75,3 +78,28 @@ def memory_of(array: Array) -> Memory:
 
 def address(array: Array) -> int:
     return memory_of(array).footprint(array).ctypes.data
+
+
+def on_host(array: Array) -> np.ndarray:
+    """A view of a host array, or a copy of a device's."""
+    return memory_of(array).take(array)
+
+
+def assign(target: Array, source: Array) -> None:
+    """`target[...] = source`, between any two memories."""
+    memory = memory_of(target)
+    memory.put(target, ..., source if memory_of(source) == memory else on_host(source))
+
+
+def array_at(
+    start: int, shape: Any, strides: Any, dtype: np.dtype, readonly: bool = False, owner: Any = None
+) -> np.ndarray:
+    """An array over memory that NumPy did not allocate. It keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "data": (start if all(shape) else NOWHERE, readonly),
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(strides),
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)

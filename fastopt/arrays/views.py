@@ -1,39 +1,61 @@
 """Views of the caller's arrays, whichever library made them."""
 
 import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from fastopt.formats.dtypes import BFLOAT16, FLOAT64, FLOATS
 
-from .memory import Array, Memory, memory_of
+from .memory import Array, Memory, array_at, memory_of
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 
 
+# Makes a view of another library's device array. The backends, which know devices, set this.
+adopt_device_array: Callable[[Any], Array]
+
+
 def _on_device(source: Any, label: str) -> Array:
-    from fastopt import backends
-
-    backends.load("cuda")  # which says what is missing
-    from fastopt.backends.cuda.device import adopt
-
     try:
-        return adopt(source)
+        return adopt_device_array(source)  # noqa: F821
     except ValueError as error:
         raise ValueError(f"{label} cannot be used: {error}") from None
 
 
+@cache
+def _numpy_dtype(dtype: Any) -> np.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    return BFLOAT16 if name == "bfloat16" else np.dtype(name) if hasattr(np, name) else None
+
+
 def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
+    """Not through `tensor.numpy()`, after which torch refuses to resize the tensor's storage."""
     if tensor.layout is not torch.strided:
         raise TypeError(f"{label} is a sparse tensor: pass fastopt.Rows(indices, values)")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{label} is a {type(tensor).__name__}, which has no memory of its own")
     if tensor.is_cuda:
         return _on_device(tensor, label)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype is torch.bfloat16:  # which neither NumPy nor its DLPack reader knows
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy()
+    dtype = _numpy_dtype(tensor.dtype)
+    if not tensor.is_cpu or dtype is None:
+        raise TypeError(f"{label} is {tensor.dtype} on {tensor.device}, which fastopt cannot read")
+    if tensor.is_neg() or tensor.is_conj():
+        raise TypeError(f"{label} is a lazily negated or conjugated view: resolve that first")
+    storage, strides = tensor.untyped_storage(), [x * dtype.itemsize for x in tensor.stride()]
+    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, strides, strict=True))
+    if tensor.numel() and storage.nbytes() <= tensor.storage_offset() * dtype.itemsize + reach:
+        raise ValueError(f"the storage of {label} has been freed or shrunk")
+    return array_at(tensor.data_ptr(), tensor.shape, strides, dtype, owner=storage)
+
+
+def mark_written(sources: Iterable[Any]) -> None:
+    """Tell autograd, so that a graph that saved the old values refuses to run backward."""
+    if torch := sys.modules.get("torch"):
+        tensors = list(filter(partial(type.__instancecheck__, torch.Tensor), sources))
+        torch.autograd.graph.increment_version(tensors)
 
 
 def view_of(source: Any, label: str) -> Array | None:
@@ -111,3 +133,15 @@ def require_shape(array: Array, shape: tuple[int, ...], label: str) -> None:
 def require_memory(array: Array, memory: Memory, label: str) -> None:
     if memory_of(array) != memory:
         raise ValueError(f"{label} is on {memory_of(array)}, but this step runs on {memory}")
+
+
+def require_dtype(array: Array, dtype: np.dtype, label: str) -> None:
+    if array.dtype != dtype:
+        raise TypeError(f"{label} is {array.dtype}, but needs {dtype}")
+
+
+def weights_in_one_memory(sources: Sequence[Any], labels: Sequence[str]) -> list[Array]:
+    weights = list(map(writable_floats, sources, labels))
+    for array, label in zip(weights, labels, strict=True):
+        require_memory(array, memory_of(weights[0]), label)
+    return weights

@@ -5,9 +5,11 @@ import os
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from fastopt import validation
-from fastopt.arrays.memory import HOST, Memory
+from fastopt.arrays import views
+from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.errors import BackendUnavailableError
 
 _MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".cuda.backend", "numpy": ".reference"}
@@ -27,6 +29,14 @@ def load(name: str) -> ModuleType:
     if isinstance(module, str):
         raise BackendUnavailableError(f"the {name} backend is unavailable: {module}")
     return module
+
+
+def _adopt_device_array(source: Any) -> Array:
+    load("cuda")  # which says what is missing
+    return import_module(".cuda.device", __name__).adopt(source)
+
+
+views.adopt_device_array = _adopt_device_array
 
 
 def why_unavailable(name: str) -> str | None:

@@ -1,7 +1,7 @@
 """The C backend: libfastopt through cffi."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -47,8 +47,6 @@ def _failure(status: int) -> Exception:
 
 
 class Plan(TablePlan):
-    uninterruptible = True
-
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:
         super().__init__(spans, counter)
         self._options = ffi.new("fastopt_options *")
@@ -56,7 +54,7 @@ class Plan(TablePlan):
         self._squared_norm = ffi.new("double *")
         self._steps_taken = memoryview(counter)
         self._call = (ffi.cast("fastopt_param *", address(self.table)), len(spans), self._options)
-        self._step = partial(lib.fastopt_step, *self._call, self._result)
+        self.native: Callable[[], int] = partial(lib.fastopt_step, *self._call, self._result)
 
     def configure(self, extras: Extras) -> None:
         options = self._options
@@ -77,7 +75,9 @@ class Plan(TablePlan):
         self.squared_norm()  # which writes nothing, and starts as many threads as a step would
 
     def step(self) -> Outcome:
-        status = self._step()
+        return self.outcome(self.native())
+
+    def outcome(self, status: int) -> Outcome:
         if not status and not self._needs_norm:
             return self._steps_taken[0], None, True, None
         if status not in (lib.FASTOPT_OK, lib.FASTOPT_NONFINITE_GRADIENT):

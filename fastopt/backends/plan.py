@@ -1,7 +1,8 @@
 """The interface between the dispatcher and a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from fastopt.arrays.memory import Array
 from fastopt.arrays.overlap import Operand
@@ -9,8 +10,30 @@ from fastopt.arrays.overlap import Operand
 from .spans import Extras, Outcome, Span
 
 # Takes lists of a later call's arrays, in the order of the operands. Operands past the last list
-# are as they were. If it returns True, the plan now stands for that call.
+# are as they were. If it returns True, the plan now points at that call's arrays.
 Rebind = Callable[..., bool]
+
+
+class Delivery(Protocol):
+    def is_ready(self) -> bool: ...
+
+    def result(self) -> bytes:
+        """Waits if need be."""
+
+
+class PendingOutcome:
+    """Unpacks like an `Outcome`, which waits for the device."""
+
+    __slots__ = ("_decode", "_delivery", "is_ready")
+
+    def __init__(self, delivery: Delivery, decode: Callable[[bytes], Outcome]) -> None:
+        self._delivery, self._decode, self.is_ready = delivery, decode, delivery.is_ready
+
+    def get(self) -> Outcome:
+        return self._decode(self._delivery.result())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.get())
 
 
 class Plan(ABC):
@@ -19,7 +42,10 @@ class Plan(ABC):
     A plan that can be rebound is kept between steps, so it keeps no array of the caller's alive.
     """
 
-    uninterruptible = False  # whether Ctrl-C cannot land in the middle of `step`
+    # A step as one call that runs no Python, so that no signal handler sees half of it. Backends
+    # that have one set it by the end of the first step, and turn its status into an `outcome`.
+    native: Callable[[], int] | None = None
+    outcome: Callable[[int], Outcome]
 
     @abstractmethod
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 
 from fastopt.arrays.memory import Array
 from fastopt.rules import Custom, Rule
+from fastopt.state.counters import CLOCK as CLOCK
 
 # Mirrors of csrc/fastopt.h, which Numba's kernels read too. A test holds them to the header.
-CLOCK = np.dtype([("step", np.int64), ("mu_product", np.float64)])
 _RULE_NUMBERS = (
     "lr weight_decay eps beta1 beta2 momentum dampening lr_decay initial_accumulator_value "
     "alpha rho gamma momentum_decay ema_decay"

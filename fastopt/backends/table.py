@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,10 @@ from fastopt.arrays.overlap import Operand
 from fastopt.errors import RowIndexError
 from fastopt.formats.dtypes import DTYPE_CODES, MAX_STATES
 from fastopt.formats.int8 import scale_name
+from fastopt.system.extension import glue
 
 from .plan import Plan, Rebind
 from .spans import Span
-
-try:
-    _glue: Any = import_module("fastopt._glue")
-except ImportError:  # installed with no compiler: every step is validated in Python
-    _glue = None
 
 _POINTER = np.uint64
 PARAM = np.dtype(
@@ -40,7 +35,7 @@ PARAM = np.dtype(
     align=True,
 )
 _OFFSETS = {name: field[1] for name, field in (PARAM.fields or {}).items()}
-_WRITTEN, _OPTIONAL, _ANY_LENGTH = 1, 2, 4  # as in csrc/python/glue.c
+WRITTEN, OPTIONAL, ANY_LENGTH = 1, 2, 4  # as in csrc/python/glue.c
 
 
 def _pointer(array: Array | None) -> int:
@@ -117,19 +112,19 @@ class TablePlan(Plan):
         self._referents = [(span.group, span.clock) for span in spans]
 
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
-        if _glue is None:
+        if glue is None:
             return None
         entries, row_counts, start = [], {}, address(self.table)
         for index, role, _, array, written in operands:
             span = spans[index]
             weights: Array = operands[index].array
-            flags = _WRITTEN * written | _OPTIONAL * (role in ("grad", "copy"))
+            flags = WRITTEN * written | OPTIONAL * (role in ("grad", "copy"))
             if role == "grad" and span.rows is not None and array is not None:
                 if array.shape[1:] != weights.shape[1:] or array.ndim != weights.ndim:
                     return None
-                flags |= _ANY_LENGTH
+                flags |= ANY_LENGTH
                 row_counts[index] = weights.shape[0]
             slot = start + index * PARAM.itemsize + field_offset(span, role)
             entries.append((weights if array is None else array, slot, flags, array is not None))
-        rebind = partial(_glue.rebind, _glue.remember(entries))
+        rebind = partial(glue.rebind, glue.remember(entries))
         return _RowBinder(self.table, row_counts, rebind) if row_counts else rebind

@@ -40,7 +40,7 @@ def rebuild(saved: Iterable[Any], current: Iterable[Rate]) -> tuple[list[Rate], 
         if described is None:
             return own
         if not isinstance(described, Mapping):
-            return validation.amount("the saved lr", described)
+            return validation.finite("the saved lr", described)
         values = dict(described)
         kind = _KINDS[validation.choice("a schedule's kind", values.pop("kind", None), [*_KINDS])]
         number = validation.integer("a schedule's id", values.pop("id", None), 0)

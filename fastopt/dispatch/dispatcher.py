@@ -1,6 +1,8 @@
 """Runs steps on a backend, checks them, and reports how they went."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from operator import call as just_call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,104 +14,105 @@ from fastopt.backends.spans import Extras
 from fastopt.errors import NonFiniteGradientError
 from fastopt.system.interrupts import uninterrupted
 
-from .ledger import Ledger
-from .plans import Call, KeptPlan, KeptPlans
-from .validate import Binding, Parameter, in_weights_order
+from .ledger import Ledger, StepInfo
+from .plans import Call, KeptPlan, pattern_of, viewed
+from .validate import Parameter, ValidatedCall, in_weights_order
 from .verify import Check, probe
 
-States = Sequence[Mapping[str, Array]]
-
-
-class StepInfo(NamedTuple):
-    """How a step went."""
-
-    step: int  # steps applied so far, this one included
-    lr: float  # of the first group
-    grad_norm: float | None  # unscaled, before clipping; None when no norm was needed
-    skipped: bool
-
+MOST_PLANS = 64  # a step in buckets needs one for each
 
 _new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
+
+
+class Ready(NamedTuple):
+    """A plan that points at one call's arrays, some of which may be copies that this holds."""
+
+    plan: Plan
+    call: Call
+    validated: ValidatedCall | None = None  # None if the plan was a kept one
 
 
 class Dispatcher:
     """Steps a fixed list of parameters. It is not thread-safe, and keeps no caller's array alive.
 
-    The first call is validated in full. Later ones reuse a plan for as long as the backend's
-    fast check finds that their arrays are alike. On a device, steps do not wait for their outcome
-    unless they are compared with the reference: a ledger follows them.
+    `validate` makes a plan for a call. Later calls `find` that plan for as long as their arrays are
+    alike. On a device, steps do not wait for their outcome unless they are compared with the
+    reference: a ledger follows them.
     """
 
     def __init__(
-        self, parameters: Sequence[Parameter], memory: Memory, backend: str, check: str
+        self,
+        parameters: Sequence[Parameter],
+        memory: Memory,
+        backend: str,
+        check: str,
+        around: Callable[..., Any] = just_call,
     ) -> None:
-        self.parameters, self.memory, self._check = parameters, memory, check
+        """`around` is called with the function that writes each step, and must call it."""
+        self.parameters, self.memory, self._check, self._around = parameters, memory, check, around
         self._first_group = parameters[0].group
         in_c_library = self._first_group.rule.kind is not None
         self.backend = backends.choose(backend, memory, in_c_library)
-        self._counter = memory.zeros((1,), np.dtype(np.int64))
-        self._kept = KeptPlans()
+        self.counter = memory.zeros((1,), np.dtype(np.int64))
+        self.latest: KeptPlan | None = None  # the one last found or kept
+        self._kept: dict[Hashable, KeptPlan] = {}
         self._compares = check in ("sample", "full")
-        self._ledger = None if memory is HOST or self._compares else Ledger()
+        self.ledger = None if memory is HOST or self._compares else Ledger()
 
-    @property
-    def steps_taken(self) -> int:
-        if self._ledger:
-            return self._ledger.steps(exact=True)
-        return int(self.memory.take(self._counter)[0])
+    def steps_taken(self, exact: bool = True) -> int:
+        """Unless `exact`, it does not wait for a step that would be an error if it were refused."""
+        return self.ledger.steps(exact) if self.ledger else int(self.memory.take(self.counter)[0])
 
-    @steps_taken.setter
-    def steps_taken(self, steps: int) -> None:
-        self.memory.put(self._counter, ..., steps)
-        if self._ledger:
-            self._ledger.restart_at(steps)
+    def set_steps_taken(self, steps: int) -> None:
+        self.memory.put(self.counter, ..., steps)
+        if self.ledger:
+            self.ledger.restart_at(steps)
 
-    @property
-    def steps_expected(self) -> int:
-        """For schedules. It does not wait for a step that would be an error if it were refused."""
-        return self._ledger.steps(exact=False) if self._ledger else self.steps_taken
+    def _in_order(self, call: Call, extras: Extras) -> Call:
+        if extras.zero_grads:  # which must reach the caller's own gradients
+            return call
+        return call[0], in_weights_order(call[1], self.parameters), *call[2:]
 
-    def succeed(self, earlier: "Dispatcher") -> None:
-        """Take over the errors that a dispatcher which this one replaces has yet to report."""
-        if self._ledger and earlier._ledger:
-            self._ledger.succeed(earlier._ledger)
-
-    def settle(self) -> None:
-        """Raise any error that an earlier step has yet to report."""
-        if self._ledger:
-            self._ledger.settle()
-
-    def forget_plan(self) -> None:
-        """Call this after replacing a state array, or changing a rule's variant."""
-        self._kept.clear()
-
-    def accepts(self, call: Call, extras: Extras) -> bool:
-        """Whether a kept plan fits this call. If so, it now stands for it."""
-        return self._kept.find(call, extras)
-
-    def step(self, call: Call, states: States, extras: Extras, accepted: bool = False) -> StepInfo:
-        """`accepted` says that `accepts` has just been true for this call."""
-        kept = self._kept.latest
-        if kept is None or not (accepted or kept.accepts(call, extras)):
-            call, kept = self._search(call, extras)
+    def find(self, call: Call, extras: Extras) -> Ready | None:
+        """A kept plan that fits the call, or fits it once stray gradients are put in order."""
+        kept = self.latest = self._kept.get(pattern_of(call, extras), self.latest)
         if kept is None:
-            bound, plan = self._plan_for(call, states, extras)
-            full = self._check == "full"
-            check = Check(bound.spans, extras, self.backend, full) if self._compares else None
+            return None
+        if not kept.accepts(call, extras):
+            call = self._in_order(tuple(list(map(viewed, items)) for items in call), extras)
+            if not kept.accepts(call, extras):
+                return None
+        return Ready(kept.plan, call)
+
+    def validate(self, call: Call, states: Sequence[Mapping[str, Array]], extras: Extras) -> Ready:
+        """Check the call in full, probe its kernels, and make its plan. Nothing is written."""
+        call = self._in_order(call, extras)
+        validated = ValidatedCall(self.parameters, self.memory, call, states, extras.zero_grads)
+        if self._check != "off" and self.backend != "numpy":
+            probe(validated.spans, extras, self.backend)
+        plan = backends.load(self.backend).Plan(validated.spans, self.counter)
+        plan.configure(extras)
+        reusable = not self._compares and not validated.staging.copied
+        if reusable and (rebind := plan.remember(validated.spans, validated.operands)):
+            if len(self._kept) >= MOST_PLANS:
+                self._kept.popitem()
+            self.latest = KeptPlan(plan, rebind, extras, bool(call[2]))
+            self._kept[pattern_of(call, extras)] = self.latest
+        return Ready(plan, call, validated)
+
+    def run(self, plan: Plan, extras: Extras, validated: ValidatedCall | None = None) -> StepInfo:
+        if validated is None and plan.native:  # which no signal handler can interrupt
+            outcome = plan.outcome(self._around(plan.native))
+        else:
+            check = None
+            if validated and self._compares:
+                check = Check(validated.spans, extras, self.backend, self._check == "full")
             with uninterrupted():
-                outcome = plan.step()
-                bound.staging.write_back()
-                if self._ledger:
-                    return self._defer(outcome, extras)
+                outcome = self._around(partial(_write, plan, validated))
+                if self.ledger:
+                    return self.ledger.add(outcome, self.parameters, extras, self._first_group.lr)
             if check:
                 check.compare(outcome)
-        elif kept.plan.uninterruptible:
-            outcome = kept.plan.step()
-        else:
-            with uninterrupted():
-                outcome = kept.plan.step()
-                if self._ledger:
-                    return self._defer(outcome, extras)
 
         steps, norm, applied, culprit = outcome
         if culprit is not None:
@@ -117,37 +120,9 @@ class Dispatcher:
             raise NonFiniteGradientError(label, applied)
         return _new_tuple(StepInfo, (steps, self._first_group.lr, norm, not applied))
 
-    def prepare(self, call: Call, states: States, extras: Extras) -> None:
-        """Do all that `step` would, short of stepping."""
-        # The binding must outlive this: the plan points into its converted copies.
-        _bound, plan = self._plan_for(call, states, extras)
-        plan.prepare()
 
-    def _search(self, call: Call, extras: Extras) -> tuple[Call, KeptPlan | None]:
-        """The call, which may now hold copies of some gradients, and a kept plan that fits it."""
-        found = self._kept.search(call, extras)
-        if not found and not extras.zero_grads:
-            grads = in_weights_order(call[1], self.parameters)
-            if grads is not call[1]:
-                call = (call[0], grads, *call[2:])
-                found = self._kept.find(call, extras)
-        return call, self._kept.latest if found else None
-
-    def _plan_for(self, call: Call, states: States, extras: Extras) -> tuple[Binding, Plan]:
-        weights, grads, copies = call[:3]
-        bound = Binding(
-            self.parameters, self.memory, weights, grads, copies, states, extras.zero_grads
-        )
-        if self._check != "off" and self.backend != "numpy":
-            probe(bound.spans, extras, self.backend)
-        plan = backends.load(self.backend).Plan(bound.spans, self._counter)
-        plan.configure(extras)
-        if not self._compares and not bound.staging.copied:
-            rebind = plan.remember(bound.spans, bound.operands)
-            if rebind:
-                self._kept.keep(plan, rebind, call, extras)
-        return bound, plan
-
-    def _defer(self, outcome: Any, extras: Extras) -> Any:
-        assert self._ledger
-        return self._ledger.add(outcome, self.parameters, extras, self._first_group.lr)
+def _write(plan: Plan, validated: ValidatedCall | None) -> Any:
+    outcome = plan.step()
+    if validated:
+        validated.staging.write_back()
+    return outcome

@@ -1,36 +1,24 @@
-"""Steps that a device has yet to finish: their outcomes, their count, and their errors."""
+"""Reports how steps went. A device finishes them later, so a ledger follows those in flight."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
+from fastopt.backends.plan import PendingOutcome
 from fastopt.backends.spans import Extras, Outcome
 from fastopt.errors import NonFiniteGradientError
 
 from .validate import Parameter
 
 
-class Delivery(Protocol):
-    def is_ready(self) -> bool: ...
+class StepInfo(NamedTuple):
+    """How a step went."""
 
-    def result(self) -> bytes:
-        """Waits if need be."""
-
-
-class PendingOutcome:
-    """Unpacks like an `Outcome`, which waits for the device."""
-
-    __slots__ = ("_decode", "_delivery", "is_ready")
-
-    def __init__(self, delivery: Delivery, decode: Callable[[bytes], Outcome]) -> None:
-        self._delivery, self._decode, self.is_ready = delivery, decode, delivery.is_ready
-
-    def get(self) -> Outcome:
-        return self._decode(self._delivery.result())
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.get())
+    step: int  # steps applied so far, this one included
+    lr: float  # of the first group
+    grad_norm: float | None  # unscaled, before clipping; None when no norm was needed
+    skipped: bool
 
 
 @dataclass(slots=True)
@@ -61,7 +49,7 @@ class PendingStepInfo(Sequence[Any]):
     and raises its error unless that was reported already."""
 
     __slots__ = ("_call", "lr")
-    _fields = ("step", "lr", "grad_norm", "skipped")
+    _fields = StepInfo._fields
 
     def __init__(self, call: _Call, lr: float) -> None:
         self._call, self.lr = call, lr
@@ -95,8 +83,6 @@ class PendingStepInfo(Sequence[Any]):
         return dict(zip(self._fields, self[:], strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from .dispatcher import StepInfo
-
         return StepInfo, self[:]
 
     def __repr__(self) -> str:
@@ -127,15 +113,16 @@ class Ledger:
             self._retire()
         return self._steps
 
-    def succeed(self, earlier: "Ledger") -> None:
-        earlier.restart_at(0)
-        self._calls.extendleft(reversed(earlier._calls))
-        self._failed[:0] = earlier._failed
-        earlier._calls, earlier._failed = deque(), []
+    def hand_over(self, successor: Any) -> None:
+        """Leave the errors that are yet to be reported to the ledger that replaces this one."""
+        self.restart_at(0)
+        successor._calls.extendleft(reversed(self._calls))
+        successor._failed[:0] = self._failed
+        self._calls, self._failed = deque(), []
 
     def add(
         self, outcome: PendingOutcome, parameters: Sequence[Parameter], extras: Extras, lr: float
-    ) -> PendingStepInfo:
+    ) -> Any:
         """Enter a call that is queued already. It raises for earlier steps that are known to have
         failed, so that the weights do not depend on when that became known."""
         calls = self._calls

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fastopt import backends
+from fastopt import backends, validation
 from fastopt.arrays import views
 from fastopt.arrays.containers import is_collection
 from fastopt.arrays.gradients import Rows, require_values, row_indices
@@ -15,19 +14,17 @@ from fastopt.arrays.layout import Staging, c_order, memory_order
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.arrays.overlap import Operand
 from fastopt.backends.plan import Plan, Rebind
-from fastopt.backends.spans import CLOCK, Group, Span
-from fastopt.optim.settings import Settings
+from fastopt.backends.spans import CLOCK, Extras, Group, Span
 from fastopt.rules import SGD
+from fastopt.system.threads import allowed
 
-from .plans import viewed
-from .recent import Recent
+from .plans import CheckoutCache, viewed
 
 _MAX_ELEMENTS = 2**48  # of the table that sparse rows belong to
 _NO_RULE = Group(SGD())
 _NO_CLOCK = np.zeros(1, CLOCK)
 
-_settings = lru_cache(typed=True)(Settings)
-_plans: Recent[tuple[Plan, Rebind]] = Recent()
+_plans: CheckoutCache[tuple[Plan, Rebind]] = CheckoutCache()
 
 
 def _span(index: int, grad: Any, staging: Staging) -> tuple[Span, Array]:
@@ -57,27 +54,28 @@ def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = Non
     if isinstance(grads, Mapping):
         grads = grads.values()
     present = [grad for grad in (grads if is_collection(grads) else [grads]) if grad is not None]
-    extras = _settings(backend=backend, threads=threads).extras(None, False)
+    validation.choice("backend", backend, ("auto", *backends.NAMES))
+    most = None if threads is None else validation.integer("threads", threads, 1)
     if not present:
         return 0.0
     key = (backend, len(present), getattr(present[0], "shape", None))
     plan, rebind = _plans.take(key) or (None, None)
     if not (plan and rebind and (rebind(present) or rebind(list(map(viewed, present))))):
         staging = Staging()
-        spans, found_views = zip(
+        spans, arrays = zip(
             *(_span(i, grad, staging) for i, grad in enumerate(present)), strict=True
         )
-        memory = memory_of(found_views[0])
-        for span, view in zip(spans, found_views, strict=True):
+        memory = memory_of(arrays[0])
+        for span, view in zip(spans, arrays, strict=True):
             views.require_memory(view, memory, span.label)
         counter = memory.zeros((1,), np.dtype(np.int64))
         plan = backends.load(backends.choose(backend, memory)).Plan(spans, counter)
         operands = [
-            Operand(i, "grad", spans[i].label, view, False) for i, view in enumerate(found_views)
+            Operand(i, "grad", spans[i].label, view, False) for i, view in enumerate(arrays)
         ]
         reusable = not staging.copied and all(span.rows is None for span in spans)
         rebind = plan.remember(spans, operands) if reusable else None
-    plan.configure(extras)
+    plan.configure(Extras(threads=allowed(most)))
     total = plan.squared_norm()
     if rebind:
         _plans.put(key, (plan, rebind))

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,48 +14,34 @@ from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.backends.spans import Group, Span
 from fastopt.formats.dtypes import INT8_CODES
 
+from .plans import Call
 
-@dataclass(slots=True)
-class Parameter:
+
+class Parameter(NamedTuple):
     """What stays the same about a parameter from step to step. It holds none of its arrays."""
 
     label: str
     id: int
     group: Group
     clock: Array
-    shape: tuple[int, ...]
-    dtype: Any
     order: Order
-    offset: int = 0
-
-    def view(self, source: Any, memory: Memory) -> Array:
-        """The weights as they are now: the caller may have resized or moved them."""
-        weights = views.writable_floats(source, self.label)
-        views.require_memory(weights, memory, self.label)
-        if (weights.shape, weights.dtype) != (self.shape, self.dtype):
-            raise ValueError(
-                f"{self.label} was {self.dtype} of shape {self.shape}, "
-                f"but is now {weights.dtype} of shape {weights.shape}"
-            )
-        return weights
+    offset: int
 
 
 def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[Any]:
-    """`grads`, or a new list in which NumPy arrays that are not flat in their weights' order are
-    copies that are. A kept plan can take those, so one such gradient does not slow all the rest."""
-    tidy = grads
-    for index, (grad, parameter) in enumerate(zip(grads, parameters, strict=True)):
-        order = parameter.order
-        usable = type(grad) is np.ndarray and grad.shape == parameter.shape
-        if usable and not is_flat_in(grad, order):
-            tidy = list(grads) if tidy is grads else tidy
-            tidy[index] = grad.transpose(order).copy().transpose(inverse_of(order))
-    return tidy
+    """`grads`, with copies in the place of NumPy arrays that are not flat in their weights' order.
+    A kept plan can take those, so one such gradient does not slow all the rest."""
+    return [
+        grad.transpose(order).copy().transpose(inverse_of(order))
+        if type(grad) is np.ndarray and grad.ndim == len(order) and not is_flat_in(grad, order)
+        else grad
+        for grad, order in zip(grads, (x.order for x in parameters), strict=True)
+    ]
 
 
 def _refuse_rows(parameter: Parameter, state: Mapping[str, Array]) -> None:
     reason = None
-    if not parameter.shape:
+    if not parameter.order:
         reason = "it has no leading axis"
     elif "ema" in state:
         reason = "its average would have to move every row. Put it in a group with ema_decay=None"
@@ -66,20 +51,19 @@ def _refuse_rows(parameter: Parameter, state: Mapping[str, Array]) -> None:
         raise ValueError(f"{parameter.label} cannot take Rows: {reason}")
 
 
-class Binding:
+class ValidatedCall:
     """One call's spans, and its operands: all weights, all gradients, any copies, then state."""
 
     def __init__(
         self,
         parameters: Sequence[Parameter],
         memory: Memory,
-        weights: Sequence[Any],
-        grads: Sequence[Any],
-        copies: Sequence[Any],
+        call: Call,
         states: Sequence[Mapping[str, Array]],
         zero_grads: bool,
     ) -> None:
-        self._memory, self._zero_grads = memory, zero_grads
+        """The call's weights are views already, of the form that the parameters were made for."""
+        (weights, grads, copies, _), self._memory, self._zero_grads = call, memory, zero_grads
         self.staging = Staging()
         self._operands: dict[str, list[Operand]] = {"weights": [], "grad": [], "copy": [], "": []}
         rows = zip(parameters, weights, grads, copies or [None] * len(grads), states, strict=True)
@@ -93,13 +77,12 @@ class Binding:
         self,
         index: int,
         parameter: Parameter,
-        source: Any,
+        weights: Array,
         grad: Any,
         copy: Any,
         state: Mapping[str, Array],
     ) -> Span:
-        label, shape, order, rows = parameter.label, parameter.shape, parameter.order, None
-        weights = parameter.view(source, self._memory)
+        label, shape, order, rows = parameter.label, weights.shape, parameter.order, None
 
         grad_label, copy_label = f"the gradient of {label}", f"copy_to for {label}"
         read_gradient = views.writable_floats if self._zero_grads else views.readable_floats

@@ -1,5 +1,7 @@
 """int8 state: one code for each element, and a side array with one scale for each block."""
 
+from typing import Any
+
 import numpy as np
 
 from .dtypes import BLOCK, FLOAT32, INT8_CODES
@@ -12,6 +14,11 @@ def scale_name(state: str) -> str:
 
 def block_count(size: int) -> int:
     return -(-size // BLOCK)
+
+
+def scale_of(value: Any) -> float:
+    """The scale under which unsigned code 0 is nearest to `value`: three bits of its mantissa."""
+    return float(((np.float32(value).view(np.uint32) + 0x80000) & 0xFFF00000).view(np.float32))
 
 
 def per_block(values: np.ndarray) -> np.ndarray:

@@ -15,12 +15,11 @@ import numpy as np
 from mpi4py import MPI
 
 from fastopt import validation
-from fastopt.checkpoint import contents as checkpoint
-from fastopt.checkpoint import tensorfile
+from fastopt.checkpoint import contents, tensorfile
 from fastopt.formats.dtypes import BLOCK
 from fastopt.formats.int8 import scale_name
-from fastopt.optim import snapshot
-from fastopt.optim.optimizer import Optimizer
+from fastopt.optim import files, snapshot
+from fastopt.optim.owned import OwningEngine
 from fastopt.system.atomic import FilePath
 
 from .agreement import on_all_ranks, require_equal
@@ -30,29 +29,29 @@ KIND, VERSION, INDEX = "sharded", 1, "index.safetensors"
 _SHARD = re.compile(r"shard-[0-9a-f]{16}-\d+\.safetensors")
 
 
-def _forms(local: Optimizer, partition: Partition) -> dict[str, Any]:
-    named = zip(local._structure.names, partition.forms, strict=True)
+def _forms(engine: OwningEngine, partition: Partition) -> dict[str, Any]:
+    named = zip(engine.structure.names, partition.forms, strict=True)
     return {name: [dtype.name, list(shape)] for name, (shape, dtype) in named}
 
 
-def _held(local: Optimizer, partition: Partition) -> dict[str, range]:
-    return dict(zip(local._structure.names, partition.own, strict=True))
+def _held(engine: OwningEngine, partition: Partition) -> dict[str, range]:
+    return dict(zip(engine.structure.names, partition.own, strict=True))
 
 
-def save(comm: MPI.Intracomm, local: Optimizer, partition: Partition, path: FilePath) -> None:
+def save(comm: MPI.Intracomm, engine: OwningEngine, partition: Partition, path: FilePath) -> None:
     token = comm.bcast(os.urandom(8).hex())
     name = f"shard-{token}-{comm.rank}.safetensors"
-    held = {key: [x.start, x.stop] for key, x in _held(local, partition).items() if x}
+    held = {key: [x.start, x.stop] for key, x in _held(engine, partition).items() if x}
 
     def write_shard() -> tuple[str, dict[str, Any]]:
         Path(path).mkdir(exist_ok=True)
-        checkpoint.save(local, Path(path, name), shard=name)
+        files.save(engine, Path(path, name), shard=name)
         return name, held
 
     def write_index() -> None:
         if missing := [shard for shard in shards if not Path(path, shard).is_file()]:
             raise FileNotFoundError(f"{path} lacks {missing[0]}: all ranks must share the folder")
-        index = {"version": VERSION, "parameters": _forms(local, partition), "shards": shards}
+        index = {"version": VERSION, "parameters": _forms(engine, partition), "shards": shards}
         tensorfile.write(Path(path, INDEX), KIND, index, {})
         for old in Path(path).iterdir():
             if _SHARD.fullmatch(old.name) and old.name not in shards:
@@ -97,10 +96,10 @@ class _Reader:
     def _open(path: FilePath, shard: str) -> tuple[dict[str, Any], dict[str, Any]]:
         if not _SHARD.fullmatch(shard):
             raise ValueError(f"its index names {shard!r}, which is no shard")
-        file = tensorfile.TensorFile(Path(path, shard), checkpoint.KIND)
+        file = tensorfile.TensorFile(Path(path, shard), contents.KIND)
         if file.values.get("shard") != shard:
             raise ValueError(f"{shard} was written under another name")
-        return checkpoint.contents(file)
+        return contents.read(file)
 
     def _overlap(self, shard: str, name: str) -> range:
         """Counted from the start of the shard's piece."""
@@ -132,23 +131,17 @@ class _Reader:
         return {**saved, "state": state}, weights
 
 
-def load(comm: MPI.Intracomm, local: Optimizer, partition: Partition, path: FilePath) -> None:
+def load(comm: MPI.Intracomm, engine: OwningEngine, partition: Partition, path: FilePath) -> None:
     restores: list[Callable[[], None]] = []
-    weights: dict[str, np.ndarray] = {}
 
     def read() -> dict[str, Any]:
         try:
-            reader = _Reader(path, _forms(local, partition), _held(local, partition))
-            saved, found = reader.read(partition.row_shapes)
-            restores.append(snapshot.validate(local, saved))
-            checkpoint._require_like(found, snapshot.weights(local))
+            reader = _Reader(path, _forms(engine, partition), _held(engine, partition))
+            restores.append(snapshot.validate(engine, *reader.read(partition.row_shapes)))
         except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
             raise ValueError(f"{path} cannot be loaded here: {error}") from error
-        weights.update(found)
         return {"the checkpoint that they found": reader.names}
 
-    require_equal(on_all_ranks(comm, read))
-    with partition.editing(partition.weights()) as pieces:
-        for piece, values in zip(pieces, weights.values(), strict=True):
-            piece[...] = values
+    with partition.editing(partition.weights()) as engine.sources:
+        require_equal(on_all_ranks(comm, read))
         restores[0]()

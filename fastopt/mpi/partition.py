@@ -27,22 +27,22 @@ class Partition:
     """Every rank has a piece of every parameter, if only an empty one, and so counts its steps."""
 
     def __init__(
-        self, comm: MPI.Intracomm, sources: list[Any], labels: list[str], by_row: list[bool]
+        self, comm: MPI.Intracomm, sources: list[Any], labels: list[str], walks_rows: list[bool]
     ) -> None:
         self.sources, self.labels = sources, labels
         weights = list(map(_host_weights, sources, labels))
         refuse_overlap(self._operands(weights))
         self.forms = [(array.shape, array.dtype) for array in weights]
-        # A row-wise rule needs whole rows. For the others, whole blocks keep int8 state the same.
+        # Shares are whole rows if the rule walks rows, or else whole blocks of int8 state.
         self.row_shapes: list[tuple[int, ...]] = [
             (max(math.prod(array.shape[1:]), 1),) if rows else ()
-            for array, rows in zip(weights, by_row, strict=True)
+            for array, rows in zip(weights, walks_rows, strict=True)
         ]
         self._lanes = {}
         for dtype in dict.fromkeys(array.dtype for array in weights):
             members = [i for i, array in enumerate(weights) if array.dtype == dtype]
             sizes = [weights[i].size for i in members]
-            units = [self.row_shapes[i][0] if by_row[i] else BLOCK for i in members]
+            units = [self.row_shapes[i][0] if walks_rows[i] else BLOCK for i in members]
             self._lanes[dtype] = Lane(comm, members, dtype, sizes, units)
         lanes = [self._lanes[array.dtype] for array in weights]
         self.own = [lane.own[i] for i, lane in enumerate(lanes)]
@@ -82,6 +82,10 @@ class Partition:
             for array, own, row_shape in zip(flat, self.own, self.row_shapes, strict=True)
         ]
 
+    def present_pieces(self) -> list[np.ndarray]:
+        """To read: those of weights that are not in C order are copies."""
+        return self.pieces([array.ravel() for array in self.weights()])
+
     def scatter_mean(self, grads: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         """This rank's pieces of the mean gradients, which the next call overwrites."""
         flat = [None if grad is None else grad.reshape(-1) for grad in grads]
@@ -92,6 +96,7 @@ class Partition:
     @contextmanager
     def editing(self, weights: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
         """This rank's pieces. Afterwards every rank has every rank's, even after an error."""
+        views.mark_written(self.sources)
         with _flattened(weights) as flat:
             try:
                 yield self.pieces(flat)

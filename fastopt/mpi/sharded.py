@@ -1,8 +1,8 @@
 """A data-parallel optimizer in which each rank keeps the state of its own share of the weights."""
 
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,14 +11,14 @@ from mpi4py import MPI
 
 from fastopt import validation
 from fastopt.arrays.containers import parse_params
-from fastopt.dispatch.dispatcher import StepInfo
-from fastopt.dispatch.norms import squared_norm
+from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
-from fastopt.optim.groups import ParamGroups
-from fastopt.optim.optimizer import Optimizer
+from fastopt.optim.groups import parse_group
+from fastopt.optim.optimizer import new_entries
+from fastopt.optim.owned import OwningEngine
 from fastopt.optim.settings import OPTIONS, Settings
-from fastopt.rules import Rule
-from fastopt.rules.base import require_rule
+from fastopt.rules.base import Rule, require_rule
+from fastopt.state.layout import start, state_layout
 from fastopt.system.atomic import FilePath
 from fastopt.validation import Rate
 
@@ -39,43 +39,42 @@ class Sharded:
     weights. All ranks must call each method, and an error on one is raised on all.
     """
 
-    __slots__ = ("_comm", "_local", "_lock", "_partition", "_structure")
+    __slots__ = ("_comm", "_engine", "_partition")
 
     def __init__(self, params: Any, rule: Rule, comm: MPI.Intracomm, **options: Any) -> None:
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise TypeError(f"comm must be a communicator such as MPI.COMM_WORLD, not {comm!r}")
-        self._comm, self._lock = comm, threading.RLock()
+        self._comm = comm
         require_equal(on_all_ranks(comm, lambda: self._build(params, rule, options)))
-        pieces = self._partition.broadcast_weights()
-        for piece, state in zip(pieces, self._local._store.states, strict=True):
-            if "ema" in state:
-                state["ema"][...] = piece
+        engine = self._engine
+        pieces = engine.sources = self._partition.broadcast_weights()
+        for piece, state, number in zip(pieces, engine.states, engine.group_numbers, strict=True):
+            own_rule, _, storage = engine.groups.options[number]
+            for name, spec in state_layout(own_rule, piece, storage).items():
+                start(state[name], spec, piece)  # again, since some arrays start from the weights
 
     def _build(self, params: Any, rule: Rule, options: dict[str, Any]) -> dict[str, Any]:
-        """Build an optimizer for this rank's pieces. Returns what the ranks must agree on."""
+        """Build an engine for this rank's pieces. Returns what the ranks must agree on."""
         require_rule(rule)
         validation.known_options("Sharded", options, OPTIONS)
-        settings = Settings(**options)
-        structure, groups = parse_params(params)
-        self._structure = structure
-        chosen = ParamGroups(groups, rule, settings).options
-        sizes = [len(group["params"]) for group in groups]
-        self._partition = partition = Partition(
-            self._comm,
-            [source for group in groups for source in group["params"]],
-            structure.labels,
-            [x.rule.walks_rows for x, size in zip(chosen, sizes, strict=True) for _ in range(size)],
-        )
+        settings, (structure, groups) = Settings(**options), parse_params(params)
+        entries = new_entries(groups, rule, settings, {})
+        sources, walks_rows = [], []
+        for entry in entries:
+            sources += entry["params"]
+            walks_rows += [parse_group(entry, rule, settings).rule.walks_rows] * len(
+                entry["params"]
+            )
+        self._partition = partition = Partition(self._comm, sources, structure.labels, walks_rows)
 
-        pieces = partition.pieces([array.ravel() for array in partition.weights()])
-        named = zip(structure.names, pieces, strict=True)
-        local_groups = [{**x, "params": dict(islice(named, len(x["params"])))} for x in groups]
-        self._local = Optimizer(local_groups, rule, **options)
-        for index, parameter in enumerate(self._local._store.parameters):
-            parameter.label, parameter.offset = structure.labels[index], partition.own[index].start
+        pieces = iter(partition.present_pieces())
+        for entry in entries:
+            entry["params"] = tuple(islice(pieces, len(entry["params"])))
+        offsets = [own.start for own in partition.own]
+        self._engine = OwningEngine(structure, entries, rule, settings, offsets)
         return {
             "the rule": rule.name,
-            "the sizes of the groups": sizes,
+            "the sizes of the groups": [len(entry["params"]) for entry in entries],
             **{
                 f"parameter {index}": (structure.names[index], dtype.name, shape)
                 for index, (shape, dtype) in enumerate(partition.forms)
@@ -86,14 +85,12 @@ class Sharded:
 
     def _hyperparameters(self) -> dict[str, Any]:
         """Of the next step."""
-        self._local._refresh()
-        groups = self._local._groups
-        return {
-            f"{name} of group {number}": group.lr if name == "lr" else value
-            for number, (entry, group) in enumerate(zip(groups.entries, groups.groups, strict=True))
-            for name, value in entry.items()
-            if name not in ("params", "name")
-        }
+        self._engine.follow_options()
+        groups, shared = self._engine.groups, dict[str, Any]()
+        for number, (options, group) in enumerate(zip(groups.options, groups.groups, strict=True)):
+            values = {**options.values(), "lr": group.lr}
+            shared |= {f"{name} of group {number}": value for name, value in values.items()}
+        return shared
 
     def step(self, grads: Any, *, grad_scale: Any = None, zero_grads: bool = False) -> StepInfo:
         """Take one step on the mean of the ranks' gradients.
@@ -101,29 +98,36 @@ class Sharded:
         A gradient that is None on some ranks counts as zero there. None on all leaves its
         parameter alone. The norm is always taken, so one bad gradient stops the whole step.
         """
-        comm, partition, local = self._comm, self._partition, self._local
+        comm, partition, engine = self._comm, self._partition, self._engine
         weights: list[np.ndarray] = []
         own: list[np.ndarray | None] = []
 
         def check() -> tuple[dict[str, Any], list[bool]]:
-            extras = local._settings.extras(grad_scale, zero_grads)
+            scale = engine.extras(grad_scale, zero_grads).grad_scale
             weights.extend(partition.weights())
-            own.extend(partition.gradients(self._structure.flatten(grads, "grads"), zero_grads))
-            shared = {"grad_scale": extras.grad_scale, **self._hyperparameters()}
+            own.extend(partition.gradients(engine.structure.flatten(grads, "grads"), zero_grads))
+            shared = {"grad_scale": scale, **self._hyperparameters()}
+            if not engine.is_fitted:  # so that an edit which is refused stops all ranks here
+                engine.sources = partition.present_pieces()
+                engine.refresh()
             return shared, [grad is not None for grad in own]
 
-        with self._lock:
+        def update() -> Any:
+            try:
+                return engine.step((engine.sources, means, [], []), grad_scale, False, total)
+            except NonFiniteGradientError as error:
+                return error.with_traceback(None)
+
+        with engine.lock:
             shared, present = zip(*on_all_ranks(comm, check), strict=True)
             require_equal(shared)
             means = [
                 mean if any(on_ranks) else None
                 for mean, *on_ranks in zip(partition.scatter_mean(own), *present, strict=True)
             ]
-            measure = partial(squared_norm, backend=local.backend, threads=local._settings.threads)
-            total = sum(on_all_ranks(comm, lambda: measure(means)))
-            with partition.editing(weights) as pieces:
-                local._store.sources = pieces
-                outcomes = on_all_ranks(comm, lambda: self._update(means, total, grad_scale))
+            total = sum(on_all_ranks(comm, lambda: engine.measure(means)))
+            with partition.editing(weights) as engine.sources:
+                outcomes = on_all_ranks(comm, update)
 
         # Only a rank whose share holds the bad element knows its parameter.
         errors = [x for x in outcomes if isinstance(x, NonFiniteGradientError)]
@@ -135,75 +139,66 @@ class Sharded:
             raise min(errors, key=lambda error: error.parameter is None)
         return outcomes[0]
 
-    def _update(self, means: list[Any], total: float, grad_scale: Any) -> Any:
-        try:
-            with self._local.begin_step(squared_norm=total, grad_scale=grad_scale) as step:
-                step.update(self._local._structure.unflatten(means))
-        except NonFiniteGradientError as error:
-            return error
-        return step.info
+    @contextmanager
+    def _agreed(self) -> Iterator[OwningEngine]:
+        """The engine, on the weights as they are now, once all ranks agree on its options."""
+
+        def look() -> dict[str, Any]:
+            self._engine.sources = self._partition.present_pieces()
+            self._engine.refresh()
+            return self._hyperparameters()
+
+        with self._engine.lock:
+            require_equal(on_all_ranks(self._comm, look))
+            yield self._engine
 
     def save(self, path: FilePath) -> None:
         """Write weights and state to a folder that all ranks can reach, all or nothing."""
-        with self._lock:
-            self._look_at_weights()
-            checkpoint.save(self._comm, self._local, self._partition, path)
+        with self._agreed() as engine:
+            checkpoint.save(self._comm, engine, self._partition, path)
 
     def load(self, path: FilePath) -> None:
         """Restore what `save` wrote, under any number of ranks. A bad folder changes nothing."""
-        with self._lock:
-            self._look_at_weights()
-            checkpoint.load(self._comm, self._local, self._partition, path)
+        with self._agreed() as engine:
+            checkpoint.load(self._comm, engine, self._partition, path)
 
     def read_master(self) -> Any:
         """The whole weights with their low bits, as new float32 (or float64) arrays."""
-        with self._lock:
-            self._look_at_weights()
-            return self._assemble(list(self._local.read_master().values()))
+        with self._agreed() as engine:
+            return engine.structure.unflatten(self._partition.assemble(engine.read_master()))
 
     def read_ema(self) -> Any:
         """The whole moving averages as new arrays, with None for a group that keeps none."""
-        with self._lock:
-            self._look_at_weights()
-            return self._assemble([state.get("ema") for state in self._local._store.states])
-
-    def _assemble(self, pieces: list[Any]) -> Any:
-        return self._structure.unflatten(self._partition.assemble(pieces))
-
-    def _look_at_weights(self) -> None:
-        def look() -> dict[str, Any]:
-            flat = [array.ravel() for array in self._partition.weights()]
-            self._local._store.sources = self._partition.pieces(flat)
-            return self._hyperparameters()
-
-        require_equal(on_all_ranks(self._comm, look))
+        with self._agreed() as engine:
+            averages = [state.get("ema") for state in engine.states]
+            return engine.structure.unflatten(self._partition.assemble(averages))
 
     @property
     def params(self) -> Any:
-        return self._structure.unflatten(self._partition.sources)
+        return self._engine.structure.unflatten(self._partition.sources)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's options, with this rank's pieces. Edit them alike on all ranks."""
-        return self._local.param_groups
+        return self._engine.groups.entries
 
     @property
     def lr(self) -> float:
-        return self._local.lr
+        return self._engine.next_rate()
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        self._local.lr = lr
+        self._engine.set_rate(lr)
 
     @property
     def backend(self) -> str:
-        return self._local.backend
+        return self._engine.dispatcher.backend
 
     @property
     def steps_taken(self) -> int:
-        return self._local.steps_taken
+        return self._engine.steps_taken()
 
     @property
     def state_nbytes(self) -> int:
         """On this rank."""
-        return self._local.state_nbytes
+        return self._engine.state_nbytes()

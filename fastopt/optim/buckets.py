@@ -1,56 +1,56 @@
 """One step made of several calls."""
 
-from collections.abc import Callable
 from typing import Any
 
-from fastopt.arrays.containers import Structure
-from fastopt.backends.spans import Extras
-from fastopt.dispatch.dispatcher import StepInfo
+from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
+
+from .owned import OwningEngine
 
 
 class BucketedStep:
     """What `Optimizer.begin_step` yields. `info` describes the step once a bucket is done."""
 
-    def __init__(
-        self,
-        update: Callable[[Any, Any, Extras], StepInfo],
-        structure: Structure,
-        extras: Extras,
-    ) -> None:
-        if extras.needs_norm and extras.squared_norm is None:
-            raise ValueError(
-                "clipping by norm and skipping judge the whole step, so begin_step needs "
-                "squared_norm: the sum of fastopt.squared_norm over all buckets"
-            )
-        self._update, self._structure, self._extras = update, structure, extras
+    def __init__(self, engine: OwningEngine, grad_scale: Any, zero_grads: bool, total: Any) -> None:
+        with engine.lock:
+            engine.follow_options()
+            extras = engine.extras(grad_scale, zero_grads, total)
+            if extras.needs_norm and extras.squared_norm is None:
+                raise ValueError(
+                    "clipping by norm and skipping judge the whole step, so begin_step needs "
+                    "squared_norm: the sum of fastopt.squared_norm over all buckets"
+                )
+            engine.open_steps += 1
+        self._engine, self._arguments = engine, (extras.grad_scale, zero_grads, extras.squared_norm)
         self._updated: set[int] = set()
         self._error: NonFiniteGradientError | None = None
-        self._open = True
+        self._is_open, self._is_counted = True, False
         self.info: StepInfo | None = None
 
     def update(self, grads: Any, *, copy_to: Any = None) -> None:
         """Update the parameters whose gradient is not None."""
-        if not self._open:
-            raise RuntimeError("this step has ended: update belongs inside the with block")
-        flat = self._structure.flatten(grads, "grads")
-        present = {index for index, grad in enumerate(flat) if grad is not None}
-        if repeated := present & self._updated:
-            raise ValueError(
-                f"{self._structure.labels[min(repeated)]} was already updated in this step"
-            )
-        try:
-            self.info = self._update(self._structure.unflatten(flat), copy_to, self._extras)
-        except NonFiniteGradientError as error:
-            if self._error is None or self._error.parameter is None:
-                self._error = error
-        self._updated |= present
-        if self._extras.counted:  # the first bucket counted the step
-            self._extras = self._extras._replace(counted=False)
+        engine = self._engine
+        with engine.lock:
+            if not self._is_open:
+                raise RuntimeError("this step has ended: update belongs inside the with block")
+            call = engine.call(grads, copy_to)
+            present = {index for index, grad in enumerate(call[1]) if grad is not None}
+            if repeated := present & self._updated:
+                label = engine.structure.labels[min(repeated)]
+                raise ValueError(f"{label} was already updated in this step")
+            try:
+                self.info = engine.step(call, *self._arguments, counted=not self._is_counted)
+            except NonFiniteGradientError as error:
+                if self._error is None or self._error.parameter is None:
+                    self._error = error.with_traceback(None)
+            self._updated |= present
+            self._is_counted = True
 
     def close(self) -> None:
-        self._open = False
+        with self._engine.lock:
+            self._is_open = False
+            self._engine.open_steps -= 1
 
     def raise_if_bad(self) -> None:
         if self._error:
-            raise self._error
+            raise type(self._error)(*self._error.args)  # a copy, which this step does not hold

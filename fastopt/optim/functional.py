@@ -1,6 +1,7 @@
-"""Steps for engines that own their state."""
+"""`update`: the front whose options come with each call, and whose state the caller owns."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,18 @@ import numpy as np
 from fastopt import validation
 from fastopt.arrays import views
 from fastopt.arrays.containers import Structure, parse_params
-from fastopt.arrays.memory import HOST, Array, memory_of
-from fastopt.backends.spans import CLOCK, Extras, Group
-from fastopt.dispatch.dispatcher import Dispatcher, StepInfo
-from fastopt.dispatch.recent import Recent
-from fastopt.dispatch.validate import Parameter
+from fastopt.arrays.memory import memory_of
+from fastopt.backends.spans import Group
+from fastopt.dispatch.ledger import StepInfo
+from fastopt.dispatch.plans import Call, CheckoutCache
 from fastopt.rules import Rule
 from fastopt.rules.base import require_rule
-from fastopt.state.layout import bare_order, require_layout, state_layout, storage_of
-from fastopt.system import threads
+from fastopt.state.holder import Holder
+from fastopt.state.layout import bare_order, layout_of, storage_of
 
+from .batch import Member
+from .engine import Engine
+from .groups import ParamGroups, plain
 from .settings import OPTIONS, Settings
 
 # The other options are `rule.init`'s, and show in the state itself.
@@ -25,86 +28,81 @@ _OPTIONS = [name for name in OPTIONS if name not in ("state_dtype", "master_weig
 _SINGLE = Structure(None, 1, single=True)
 
 
-class _Updater:
-    """What `update` keeps between calls on arrays that are alike. It holds none of them."""
+class _CallersState(Holder):
+    """State that must be right as it is: the caller would never see a new array."""
 
-    def __init__(
-        self,
-        rule: Rule,
-        settings: Settings,
-        labels: list[str],
-        weights: list[Any],
-        states: list[dict[str, Array]],
-    ) -> None:
-        found_views = list(map(views.writable_floats, weights, labels))
-        self.settings, self.group = settings, Group(rule, settings.ema_decay)
-        self.memory = memory_of(found_views[0])
-        self.clocks = self.memory.zeros((len(found_views),), CLOCK)
-        self._host_clocks = (
-            self.clocks if self.memory is HOST else np.zeros(len(found_views), CLOCK)
-        )
-        self._steps = self._host_clocks["step"]
-        parameters = []
-        for i, (label, view, state) in enumerate(zip(labels, found_views, states, strict=True)):
-            if "ema" in state and settings.ema_decay is None:
-                raise ValueError(f"the state of {label} has an average, so update needs ema_decay")
-            storage = storage_of(rule, state)._replace(ema=settings.ema_decay is not None)
-            require_layout(state, state_layout(rule, view, storage), label)
-            clock, order = self.clocks[i : i + 1], bare_order(rule, view, storage)
-            parameters.append(Parameter(label, i, self.group, clock, view.shape, view.dtype, order))
-        self.dispatcher = Dispatcher(parameters, self.memory, settings.backend, settings.check)
-        self._extras = Extras()
-        self._extras_key: tuple[Any, ...] = ()
+    def __init__(self, state: dict[str, Any], weights: Any, label: str, group: Group, step: int):
+        rule, averaged = group.rule, group.ema_decay is not None
+        found = {key: views.writable(x, f"{key} of {label}") for key, x in state.items()}
+        if "ema" in found and not averaged:
+            raise ValueError(f"the state of {label} has an average, so update needs ema_decay")
+        storage = storage_of(rule, found)._replace(ema=averaged)
+        super().__init__(state, weights, label, rule, storage)
+        self.order = bare_order(rule, weights, storage)
+        self.counter_keys = ("mu_product",) * rule.keeps_product
+        switched_off = layout_of(rule.declared_states, weights, storage).keys() - self.in_use.keys()
+        found = {key: array for key, array in found.items() if key not in switched_off}
+        validation.same_names(f"the state of {label}", found, [*self.in_use, *self.counter_keys])
+        for key in self.counter_keys:
+            views.require_shape(found[key], (), f"{key} of {label}")
+            if found[key].dtype != np.float32:
+                views.require_dtype(found[key], np.dtype(np.float64), f"{key} of {label}")
+        self.check({**found, "step": step})
 
-    def extras(self, *arguments: Any) -> Extras:
-        if (*arguments, threads.limit) != self._extras_key:
-            extras = self._extras = self.settings.extras(*arguments)
-            self._extras_key = (
-                extras.grad_scale,
-                extras.zero_grads,
-                extras.squared_norm,
-                threads.limit,
-            )
-        return self._extras
+    def keeps(self, name: str, recoded: bool) -> bool:
+        array, label = self.found[name], f"{name} of {self.label}"
+        views.require_memory(array, memory_of(self.weights), label)
+        views.require_dtype(array, self.layout[name].dtype, label)
+        return True
 
-    def set_clocks(self, steps_taken: int, products: list[np.ndarray]) -> None:
-        self._steps.fill(steps_taken)
-        if products:
-            self._host_clocks["mu_product"] = [
-                validation.fraction("mu_product", x[()]) for x in products
-            ]
-        if self.memory is not HOST:
-            self.memory.put(self.clocks, ..., self._host_clocks)
-        self.dispatcher.steps_taken = steps_taken
-
-    def store_products(self, products: list[np.ndarray]) -> None:
-        for product, value in zip(
-            products, self.memory.take(self.clocks)["mu_product"], strict=True
-        ):
-            memory_of(product).put(product, ..., value)
+    def store(self) -> None:
+        pass
 
 
-_updaters: Recent[_Updater] = Recent()
+class _UpdateEngine(Engine):
+    """Kept between calls on arrays that are alike."""
+
+    def __init__(self, rule: Rule, settings: Settings, labels: list[str]) -> None:
+        super().__init__(ParamGroups([], rule, settings), settings)
+        self._group, self._labels = Group(rule, settings.ema_decay), labels
+
+    def set_options(self, rule: Rule, settings: Settings, lr: float, steps_taken: int) -> None:
+        if rule is not self._group.rule or settings is not self.settings:
+            self.configure(settings)
+            self._group.set_rule(rule, settings.ema_decay)
+        self._group.set_lr(lr)
+        self._steps = steps_taken
+        for batch in self.batches.values():
+            batch.counters.set_steps(steps_taken)
+            batch.dispatcher.set_steps_taken(steps_taken)
+
+    def members(self, call: Call) -> list[Member]:
+        weights = views.weights_in_one_memory(call[0], self._labels)
+        return [
+            Member(_CallersState(*own, self._group, self._steps), self._group, index)
+            for index, own in enumerate(zip(call[3], weights, self._labels, strict=True))
+        ]
 
 
-def _take_products(states: list[Any], labels: list[str]) -> tuple[list[Any], list[np.ndarray]]:
-    """The states without their running products, and those."""
-    products = []
-    for state, label in zip(states, labels, strict=True):
-        products.append(views.writable_floats(state.get("mu_product"), f"mu_product of {label}"))
-        views.require_shape(products[-1], (), f"mu_product of {label}")
-    return [{k: v for k, v in state.items() if k != "mu_product"} for state in states], products
+_engines: CheckoutCache[_UpdateEngine] = CheckoutCache()
 
 
-def _flatten(param: Any) -> tuple[Structure, list[Any]]:
+@lru_cache(typed=True)
+def _settings(**options: Any) -> Settings:
+    validation.known_options("update", options, _OPTIONS)
+    return Settings(**options)
+
+
+def _flatten(param: Any) -> tuple[Structure, list[Any], frozenset[type]]:
+    """The structure, the arrays, and their types."""
     if isinstance(param, np.ndarray):
-        return _SINGLE, [param]
+        return _SINGLE, [param], frozenset()
     if type(param) is list and set(map(type, param)) == {np.ndarray}:
-        return Structure(None, len(param), single=False), param
+        return Structure(None, len(param), single=False), param, frozenset()
     structure, groups = parse_params(param)
     if len(groups) > 1 or len(groups[0]) > 1:
         raise TypeError("update takes no groups: call it once for each")
-    return structure, list(groups[0]["params"])
+    return structure, list(groups[0]["params"]), frozenset(map(type, groups[0]["params"]))
 
 
 def update(
@@ -133,50 +131,23 @@ def update(
     require_rule(rule)
     steps_taken = validation.integer("step", step, 1) - 1
     rate = rule.lr if lr is None else lr
-    rate = validation.amount("lr", rate(steps_taken) if callable(rate) else rate)
-    structure, weights = _flatten(param)
+    rate = validation.finite("lr", rate(steps_taken) if callable(rate) else rate)
+    settings = _settings(**{name: plain(x) for name, x in options.items()} if options else {})
+    structure, weights, kinds = _flatten(param)
     states = structure.flatten(state, "state")
-    products: list[np.ndarray] = []
-    if not all(type(x) is dict or isinstance(x, Mapping) for x in states):
-        raise TypeError("each parameter's state must be a dict of arrays, as rule.init gives")
-    if rule.keeps_product:
-        states, products = _take_products(states, structure.labels)
+    if set(map(type, states)) != {dict}:
+        if not all(isinstance(own, Mapping) for own in states):
+            raise TypeError("each parameter's state must be a dict of arrays, as rule.init gives")
+        states = list(map(dict, states))
     copies = [] if copy_to is None else structure.flatten(copy_to, "copy_to")
-    call = (
-        weights,
-        structure.flatten(grad, "grad"),
-        copies,
-        [x for s in states for x in s.values()],
-    )
+    call = weights, structure.flatten(grad, "grad"), copies, states
 
     shape = getattr(weights[0], "shape", None)
-    key: Hashable = (
-        rule.variant,
-        structure.signature,
-        shape,
-        *map(tuple, states),
-        *options.items(),
-    )
-    updater = _updaters.take(key)
-    arguments = (grad_scale, zero_grads, squared_norm)
-    accepted = updater is not None and updater.dispatcher.accepts(call, updater.extras(*arguments))
-    if updater is None or not accepted:
-        validation.known_options("update", options, _OPTIONS)
-        states = [
-            {name: views.writable(x, f"{name} of {label}") for name, x in own.items()}
-            for own, label in zip(states, structure.labels, strict=True)
-        ]
-        earlier = updater
-        updater = _Updater(rule, Settings(**options), structure.labels, weights, states)
-        if earlier:
-            updater.dispatcher.succeed(earlier.dispatcher)
-    if updater.group.rule is not rule:
-        updater.group.set_rule(rule, updater.group.ema_decay)
-    updater.group.set_lr(rate)
-    updater.set_clocks(steps_taken, products)
+    code = rule.variant, settings.backend, settings.check, settings.ema_decay is None
+    key = code, structure.signature, kinds, shape, *states[0]
+    engine = _engines.take(key) or _UpdateEngine(rule, settings, structure.labels)
     try:
-        return updater.dispatcher.step(call, states, updater.extras(*arguments), accepted)
+        engine.set_options(rule, settings, rate, steps_taken)
+        return engine.step(call, grad_scale, zero_grads, squared_norm)
     finally:
-        if products:
-            updater.store_products(products)
-        _updaters.put(key, updater)
+        _engines.put(key, engine)

@@ -1,30 +1,36 @@
-"""An optimizer: a rule, its state, and the caller's weights."""
+"""`Optimizer`: the front that keeps options in `param_groups`, and its state to itself."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from fastopt import validation
+import numpy as np
+
+from fastopt import rules, validation
 from fastopt.arrays import views
 from fastopt.arrays.containers import parse_params
-from fastopt.arrays.memory import memory_of
-from fastopt.backends.spans import Extras
-from fastopt.dispatch.dispatcher import Dispatcher, StepInfo
-from fastopt.dispatch.plans import Call
-from fastopt.rules import Rule
-from fastopt.rules.base import require_rule
-from fastopt.system import threads
+from fastopt.dispatch.ledger import StepInfo
+from fastopt.rules.base import Rule, require_rule
 from fastopt.system.interrupts import uninterrupted
 from fastopt.validation import Rate
 
 from . import snapshot
 from .buckets import BucketedStep
-from .groups import GroupOptions, ParamGroups
+from .groups import group_defaults, parse_group
+from .owned import OwningEngine
 from .settings import OPTIONS, Settings
-from .store import Store
+
+
+def new_entries(
+    groups: list[dict[str, Any]], rule: Rule, settings: Settings, given: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """The caller's groups as `param_groups`: checked, and with every option filled in."""
+    entries = [{**group_defaults(rule, settings, given), **group} for group in groups]
+    for entry in entries:
+        entry["state_dtype"] = parse_group(entry, rule, settings, is_new=True).storage.state_dtype
+    return entries
 
 
 class Optimizer:
@@ -33,29 +39,21 @@ class Optimizer:
         opt = fastopt.Optimizer(params, fastopt.rules.Adam(lr=1e-3), max_grad_norm=1.0)
         info = opt.step(grads)
 
-    `params` is one array, a list or dict of arrays, or a list of groups as in torch. The options
-    are those of `fastopt.settings.Settings`. Threads may share an optimizer: calls take turns.
+    `params` is one array, a list or dict of arrays, or a list of groups as in torch.
+    docs/reference.md describes the options. Threads may share an optimizer: calls take turns.
     """
 
-    # Setting an option as an attribute would do nothing, so it is an error.
-    __slots__ = (
-        "__weakref__", "_dispatcher", "_extras", "_extras_key", "_groups", "_lock",
-        "_open_steps", "_rule", "_settings", "_store", "_structure",
-    )  # fmt: skip
+    # Setting an option as an attribute would do nothing, so it is an error. `engine` is for
+    # fastopt's own modules.
+    __slots__ = ("__weakref__", "engine")
+    __module__ = "fastopt"
 
-    def __init__(self, params: Any, rule: Rule, **options: Any) -> None:
+    def __init__(self, params: Any, rule: Rule, *, given: Any = None, **options: Any) -> None:
         require_rule(rule)
         validation.known_options(type(self).__name__, options, OPTIONS)
-        self._rule, self._settings = rule, Settings(**options)
-        self._structure, groups = parse_params(params)
-        self._groups = ParamGroups(groups, rule, self._settings)
-        self._store = store = Store(self._groups, self._structure.labels)
-        backend, check = self._settings.backend, self._settings.check
-        self._dispatcher = Dispatcher(store.parameters, store.memory, backend, check)
-        self._lock = threading.RLock()
-        self._open_steps = 0  # of begin_step
-        self._extras = Extras()
-        self._extras_key: tuple[Any, ...] = ()
+        settings, (structure, groups) = Settings(**options), parse_params(params)
+        entries = new_entries(groups, rule, settings, given or {})
+        self.engine = OwningEngine(structure, entries, rule, settings)
 
     def step(
         self, grads: Any, *, grad_scale: Any = None, zero_grads: bool = False, copy_to: Any = None
@@ -66,18 +64,11 @@ class Optimizer:
         `grad_scale`, and zeroed in the same pass under `zero_grads`. `copy_to` receives the
         updated weights in any float type.
         """
-        with self._lock:
-            groups, store = self._groups, self._store
-            if groups.schedules or groups.edited():
-                self._refresh()
-            if (grad_scale, zero_grads, threads.limit) != self._extras_key:
-                self._extras = extras = self._settings.extras(grad_scale, zero_grads)
-                self._extras_key = (extras.grad_scale, zero_grads, threads.limit)
-            if copy_to is None and self._structure.single:  # a tenth of a small step's time
-                return self._dispatcher.step(
-                    (store.sources, [grads], []), store.states, self._extras
-                )
-            return self._dispatcher.step(self._call(grads, copy_to), store.states, self._extras)
+        engine = self.engine
+        with engine.lock:
+            if copy_to is None and engine.structure.single:  # a tenth of a small step's time
+                return engine.step((engine.sources, [grads], [], []), grad_scale, zero_grads)
+            return engine.step(engine.call(grads, copy_to), grad_scale, zero_grads)
 
     @contextmanager
     def begin_step(
@@ -91,22 +82,11 @@ class Optimizer:
         Clipping by norm and skipping need `squared_norm`: `fastopt.squared_norm` summed over all
         buckets and shards. A bad gradient is raised at the end of the block.
         """
-
-        def update(grads: Any, copy_to: Any, extras: Extras) -> StepInfo:
-            with self._lock:
-                return self._dispatcher.step(self._call(grads, copy_to), self._store.states, extras)
-
-        with self._lock:
-            self._refresh()
-            extras = self._settings.extras(grad_scale, zero_grads, squared_norm)
-            step = BucketedStep(update, self._structure, extras)
-            self._open_steps += 1
+        step = BucketedStep(self.engine, grad_scale, zero_grads, squared_norm)
         try:
             yield step
         finally:
             step.close()
-            with self._lock:
-                self._open_steps -= 1
         step.raise_if_bad()
 
     def prepare(
@@ -122,165 +102,142 @@ class Optimizer:
         Give it arguments like those that `step` will get, if they are other than dense gradients
         like the weights. It changes none of them.
         """
-        with self._lock:
-            self._refresh()
+        with self._refreshed() as engine:
             if grads is None:
-                grads = self._structure.unflatten([None] * self._structure.count)
-            extras = self._settings.extras(grad_scale, zero_grads)
-            self._store.commit()
-            self._dispatcher.prepare(self._call(grads, copy_to), self._store.states, extras)
+                grads = engine.structure.unflatten([None] * engine.structure.count)
+            engine.commit()
+            engine.prepare(engine.call(grads, copy_to), grad_scale, zero_grads)
 
-    def _call(self, grads: Any, copy_to: Any) -> Call:
-        flatten = self._structure.flatten
-        copies = [] if copy_to is None else flatten(copy_to, "copy_to")
-        return self._store.sources, flatten(grads, "grads"), copies
-
-    def _refresh(self) -> None:
-        """Take in edits to `param_groups`, and the schedules' rates for the next step."""
-        if self._open_steps:  # all buckets of a step get the same options
-            return
-        groups = self._groups
-        if groups.edited():
-            groups.apply_edits(self._refit)
-        if groups.schedules:
-            groups.follow_schedules(self._dispatcher.steps_expected)
-
-    def _refit(self, options: list[GroupOptions]) -> None:
-        forms = [
-            [(x.rule.variant, x.storage) for x in each] for each in (options, self._groups.options)
-        ]
-        if forms[0] != forms[1]:
-            self._dispatcher.forget_plan()
-            self._store.refit(options)
+    @contextmanager
+    def _refreshed(self) -> Iterator[OwningEngine]:
+        with self.engine.lock:
+            self.engine.refresh()
+            yield self.engine
 
     @property
     def backend(self) -> str:
-        return self._dispatcher.backend
+        return self.engine.dispatcher.backend
 
     @property
     def params(self) -> Any:
         """The caller's arrays, in the structure that gradients must have."""
-        return self._structure.unflatten(self._store.sources)
+        return self.engine.structure.unflatten(self.engine.sources)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's options. Edits apply from the next step."""
-        return self._groups.entries
+        return self.engine.groups.entries
 
     @property
     def steps_taken(self) -> int:
-        return self._dispatcher.steps_taken
+        return self.engine.steps_taken()
 
     @property
     def lr(self) -> float:
         """The first group's rate for the next step. Set it to a number or a schedule, for all."""
-        with self._lock:
-            self._refresh()
-            return self._groups.groups[0].lr
+        return self.engine.next_rate()
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        with self._lock:
-            self._groups.set_rate(validation.rate("lr", lr), now=not self._open_steps)
+        self.engine.set_rate(lr)
 
     @property
     def ema(self) -> Any:
         """The moving averages, with None for a group that keeps none; or None if none does."""
-        with self._lock:
-            self._refresh()
-            averages = [state.get("ema") for state in self._store.states]
+        with self._refreshed() as engine:
+            averages = [state.get("ema") for state in engine.states]
         if all(average is None for average in averages):
             return None
-        return self._structure.unflatten(
+        return engine.structure.unflatten(
             None if x is None else x.transpose(tuple(range(x.ndim))) for x in averages
         )
 
     @property
     def state_nbytes(self) -> int:
         """All memory held for state, low bits and averages."""
-        with self._lock:
-            self._refresh()
-            return self._store.nbytes
+        return self.engine.state_nbytes()
 
     def read_master(self) -> Any:
         """The weights with their low bits, as new float32 (or float64) arrays on the host."""
-        with self._lock:
-            return self._structure.unflatten(
-                map(self._store.read_master, range(self._structure.count))
-            )
+        with self.engine.lock:
+            return self.engine.structure.unflatten(self.engine.read_master())
 
     def write_master(self, values: Any) -> None:
         """Set the weights and their low bits from wider values."""
-        checked = []
-        given = self._structure.flatten(values, "the master weights")
-        for parameter, source in zip(self._store.parameters, given, strict=True):
-            label = f"the master weights of {parameter.label}"
-            array = views.readable_floats(source, label)
-            views.require_shape(array, parameter.shape, label)
-            checked.append(array)
-        with self._lock, uninterrupted():
-            for index, array in enumerate(checked):
-                self._store.write_master(index, memory_of(array).take(array))
+        with self._refreshed() as engine:
+            masters, given = [], engine.structure.flatten(values, "the master weights")
+            for weights, source, name in zip(
+                engine.weights(), given, engine.structure.labels, strict=True
+            ):
+                label = f"the master weights of {name}"
+                masters.append(views.readable_floats(source, label))
+                views.require_shape(masters[-1], weights.shape, label)
+            with uninterrupted():
+                engine.write_master(masters)
+
+    def lookahead(self) -> Any:
+        """SGD's look-ahead point θ − ημm, as new host arrays: take the next gradient there."""
+        if not isinstance(self.engine.groups.rule, rules.SGD):
+            raise TypeError("lookahead needs a fastopt.SGD")
+        with self._refreshed() as engine:
+            points = engine.read_master()
+            for index, weights in enumerate(engine.weights()):
+                point, group = points[index], engine.dispatcher.parameters[index].group
+                if momentum := group.rule.hyperparameters["momentum"]:
+                    buffer = engine.read_state(index, "momentum_buffer").astype(point.dtype)
+                    point -= group.lr * momentum * buffer
+                points[index] = np.asarray(point, weights.dtype)
+            return engine.structure.unflatten(points)
 
     def reset_rows(self, param: Any, indices: Any) -> None:
         """Give recycled rows fresh state. `param` is the array itself, or its key in `params`."""
-        keys = self._structure.keys or range(self._structure.count)
-        named = isinstance(param, str | int)
-        for index, (key, source) in enumerate(zip(keys, self._store.sources, strict=True)):
+        engine, named = self.engine, isinstance(param, str | int)
+        keys = engine.structure.keys or range(engine.structure.count)
+        for index, (key, source) in enumerate(zip(keys, engine.sources, strict=True)):
             if source is param or (named and key == param):
-                with self._lock, uninterrupted():
-                    return self._store.reset_rows(index, indices)
+                with engine.lock, uninterrupted():
+                    return engine.reset_rows(index, indices)
         raise ValueError("param is not one of this optimizer's parameters")
 
     def state_dict(self, copy: bool = True) -> dict[str, Any]:
         """Everything but the weights, as plain values and NumPy arrays.
 
-        With `copy=False` host arrays are found_views, which the next step changes.
+        With `copy=False` host arrays are views, which the next step changes.
         """
-        with self._lock:
-            self._dispatcher.settle()
-            self._refresh()
-            return snapshot.take(self, copy)
+        with self.engine.lock:
+            return snapshot.take(self.engine, copy)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a `state_dict`, hyperparameters included. A mismatch changes nothing."""
-        with self._lock:
-            restore = snapshot.validate(self, state)
+        with self.engine.lock:
+            restore = snapshot.validate(self.engine, state)
             with uninterrupted():
                 restore()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the `state_dict` to one safetensors file, all or nothing."""
-        from fastopt.checkpoint import contents as checkpoint
+        from . import files  # here, since safetensors would slow `import fastopt`
 
-        with self._lock:
-            checkpoint.save(self, path)
+        files.save(self.engine, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore the weights and state that `save` wrote. A bad file changes nothing."""
-        from fastopt.checkpoint import contents as checkpoint
+        from . import files
 
-        with self._lock:
-            checkpoint.load(self, path)
+        files.load(self.engine, path)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy must not inherit raw pointers to this optimizer's arrays, so it is built anew."""
-        state, keys = self.state_dict(copy=False), iter(self._structure.keys or ())
-        groups = [
-            {**entry, "params": {next(keys): x for x in entry["params"]}}
-            if self._structure.keys
-            else entry
-            for entry in self.param_groups
-        ]
-        own = getattr(self, "__dict__", {})  # a subclass's
-        return groups, self._structure, self._rule, asdict(self._settings), state, own
+        engine, state = self.engine, self.state_dict(copy=False)
+        parts = engine.structure, engine.groups.entries, engine.groups.rule
+        return parts, asdict(engine.settings), state, getattr(self, "__dict__", {})
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        groups, structure, rule, options, state, own = saved
-        Optimizer.__init__(self, groups, rule, **options)
-        self._structure = structure
-        getattr(self, "__dict__", {}).update(own)
+        (structure, entries, rule), options, state, subclass_fields = saved
+        self.engine = OwningEngine(structure, list(map(dict, entries)), rule, Settings(**options))
+        getattr(self, "__dict__", {}).update(subclass_fields)
         self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        return f"<{self._rule!r} on {self._structure.count} parameters, backend {self.backend!r}>"
+        rule, count = self.engine.groups.rule, self.engine.structure.count
+        return f"<{rule!r} on {count} parameters, backend {self.backend!r}>"

@@ -45,12 +45,16 @@ class Settings:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def extras(self, grad_scale: Any, zero_grads: bool, squared_norm: Any = None) -> Extras:
+    def extras(
+        self,
+        grad_scale: float | None,
+        zero_grads: bool,
+        squared_norm: float | None,
+        openmp: tuple[int, int, int] | None,
+    ) -> Extras:
         scaled = grad_scale is not None
-        if squared_norm is not None:
-            squared_norm = validation.number("squared_norm", squared_norm)
-            if squared_norm < 0:  # NaN and infinity are verdicts, not errors
-                raise ValueError(f"squared_norm must not be negative, not {squared_norm}")
+        if squared_norm is not None and squared_norm < 0:  # NaN and infinity are verdicts
+            raise ValueError(f"squared_norm must not be negative, not {squared_norm}")
         return Extras(
             grad_scale=validation.positive("grad_scale", grad_scale) if scaled else None,
             max_grad_norm=self.max_grad_norm,
@@ -60,6 +64,7 @@ class Settings:
             zero_grads=validation.flag("zero_grads", zero_grads),
             seed=self.seed,
             threads=threads.allowed(self.threads),
+            openmp=openmp,
         )
 
 

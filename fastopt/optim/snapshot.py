@@ -1,94 +1,62 @@
-"""An optimizer's state as plain values and arrays: `state_dict` and `load_state_dict`.
+"""An optimizer's state as plain values and arrays. docs/checkpoints.md lists their keys."""
 
-rule          the rule's name
-step          steps applied so far
-options       seed, clipping, on_nonfinite and master_weights
-param_groups  each group's options, with its parameters' names under "params"
-state         by parameter name: "step", its arrays, "mu_product" if the rule keeps one, and
-              "block_order" (the axes along which int8 blocks run, slowest first) if need be
-"""
-
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.memory import Array, memory_of
-from fastopt.backends.spans import CLOCK
-from fastopt.checkpoint import rates as schedule_state
-from fastopt.formats import int8
-from fastopt.formats.dtypes import INT8_CODES
-from fastopt.formats.int8 import scale_name
-from fastopt.state.layout import allocate, require_layout, state_layout
+from fastopt.arrays.memory import Array, assign, on_host
+from fastopt.checkpoint import rates
+from fastopt.state.holder import Holder
 
-from .groups import GroupOptions
-
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from .groups import parse_group
+from .owned import OwningEngine
 
 Commit = Callable[[], None]
 
 _SECTIONS = ("rule", "step", "options", "param_groups", "state")
 _SAVED_OPTIONS = ("seed", "max_grad_norm", "max_grad_value", "on_nonfinite", "master_weights")
+_COUNTERS = ("step", "mu_product", "block_order")
 
 
-def _names_by_group(opt: "Optimizer") -> list[list[str]]:
-    names = iter(opt._structure.names)
-    return [[next(names) for _ in entry["params"]] for entry in opt._groups.entries]
+def _saved_groups(engine: OwningEngine) -> list[dict[str, Any]]:
+    groups, names = engine.groups, iter(engine.structure.names)
+    return [
+        {**entry, **options.values(), "params": [next(names) for _ in entry["params"]], "lr": lr}
+        for entry, options, lr in zip(
+            groups.entries, groups.options, rates.describe(groups.rates), strict=True
+        )
+    ]
 
 
-def weights(opt: "Optimizer") -> dict[str, Array]:
-    """Views of the weights, by name."""
-    return {name: opt._store.weights(index) for index, name in enumerate(opt._structure.names)}
-
-
-def live(opt: "Optimizer") -> dict[str, Any]:
-    """A state dict that holds the optimizer's own arrays, wherever they are."""
-    opt._dispatcher.settle()
-    opt._refresh()
-    store, entries, state = opt._store, opt._groups.entries, {}
-    rates = schedule_state.describe(entry["lr"] for entry in entries)
-    clocks = store.memory.take(store.clocks)
-    for name, parameter, own, clock in zip(
-        opt._structure.names, store.parameters, store.states, clocks, strict=True
-    ):
-        saved: dict[str, Any] = {"step": int(clock["step"]), **own}
-        if opt._rule.keeps_product:
-            saved["mu_product"] = float(clock["mu_product"]) if clock["step"] else 1.0
-        if any(array.dtype == INT8_CODES for array in own.values()):
-            saved["block_order"] = list(parameter.order)
-        state[name] = saved
-    return {
-        "rule": opt._rule.name,
-        "step": opt.steps_taken,
-        "options": {name: getattr(opt._settings, name) for name in _SAVED_OPTIONS},
-        "param_groups": [
-            {**entry, "params": names, "lr": lr}
-            for entry, names, lr in zip(entries, _names_by_group(opt), rates, strict=True)
-        ],
-        "state": state,
+def live(engine: OwningEngine) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A state dict and the weights by name. Both hold the arrays in use, wherever they are."""
+    engine.settle()
+    weights, names = engine.refresh(), engine.structure.names
+    saved = {
+        "rule": engine.groups.rule.name,
+        "step": engine.steps_taken(),
+        "options": {name: getattr(engine.settings, name) for name in _SAVED_OPTIONS},
+        "param_groups": _saved_groups(engine),
+        "state": dict(zip(names, engine.contents(), strict=True)),
     }
+    return saved, dict(zip(names, weights, strict=True))
 
 
-def take(opt: "Optimizer", copy: bool) -> dict[str, Any]:
-    saved, store = live(opt), opt._store
-    for own, state in zip(saved["state"].values(), store.states, strict=True):
-        for key, array in state.items():
-            own[key] = np.array(store.memory.take(array), copy=copy or None)
+def take(engine: OwningEngine, copy: bool) -> dict[str, Any]:
+    """A state dict with its arrays on the host."""
+    saved, _ = live(engine)
+    for own in saved["state"].values():
+        for key in own.keys() - _COUNTERS:
+            own[key] = np.array(on_host(own[key]), copy=copy or None)
     return saved
 
 
-def require_dict(what: str, value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"{what} must be a dict, not {type(value).__name__}")
-    return value
-
-
-def _require_keys(what: str, value: Any, keys: Iterable[str]) -> None:
-    validation.same_names(what, require_dict(what, value), dict.fromkeys(keys))
+def _require_keys(what: str, value: Any, keys: Any) -> None:
+    validation.same_names(what, validation.mapping(what, value), dict.fromkeys(keys))
 
 
 def _require_same(what: str, saved: Any, own: Any) -> None:
@@ -96,110 +64,86 @@ def _require_same(what: str, saved: Any, own: Any) -> None:
         raise ValueError(f"the saved {what} is {saved!r}, but this optimizer's is {own!r}")
 
 
-def _checked_groups(opt: "Optimizer", saved_groups: Any) -> tuple[list[dict[str, Any]], Commit]:
+def _checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[str, Any]], Commit]:
     """The saved groups as entries of `param_groups`, and what loads their schedules."""
-    entries = opt._groups.entries
+    entries = engine.groups.entries
     if not isinstance(saved_groups, list | tuple):
         raise TypeError(f"the saved param_groups must be a list, not {type(saved_groups).__name__}")
     _require_same("number of groups", len(saved_groups), len(entries))
-    for number, names in enumerate(_names_by_group(opt)):
-        what, entry = f"saved group {number}", entries[number]
-        saved = require_dict(what, saved_groups[number])
-        if missing := entry.keys() - saved.keys() - {"name"}:
+    for number, (saved, own) in enumerate(zip(saved_groups, _saved_groups(engine), strict=True)):
+        what = f"saved group {number}"
+        if missing := own.keys() - validation.mapping(what, saved).keys() - {"name"}:
             raise ValueError(f"{what} lacks {sorted(missing)}")
-        _require_keys(what, dict.fromkeys(saved["params"]), names)
-        _require_same("state_dtype", saved["state_dtype"], entry["state_dtype"])
-    rates, commit = schedule_state.rebuild(
-        (saved["lr"] for saved in saved_groups), (entry["lr"] for entry in entries)
-    )
+        _require_keys(what, dict.fromkeys(saved["params"]), own["params"])
+        _require_same("state_dtype", saved["state_dtype"], own["state_dtype"])
+    loaded, commit = rates.rebuild((saved["lr"] for saved in saved_groups), engine.groups.rates)
     checked = [
         {**saved, "params": entry["params"], "lr": lr}
-        for saved, entry, lr in zip(saved_groups, entries, rates, strict=True)
+        for saved, entry, lr in zip(saved_groups, entries, loaded, strict=True)
     ]
+    for number, entry in enumerate(checked):
+        engine.groups.check_keys(number, entry)
     return checked, commit
 
 
-def _checked_state(
-    opt: "Optimizer", index: int, saved: Mapping[str, Any], options: GroupOptions
-) -> tuple[tuple[int, float], dict[str, Array]]:
-    """One parameter's clock and arrays."""
-    parameter, rule = opt._store.parameters[index], options.rule
-    label = parameter.label
-    saved = dict(require_dict(f"the saved state of {label}", saved))
-    step = validation.integer(f"the saved step of {label}", saved.pop("step", None), 0)
-    product = saved.pop("mu_product", None) if rule.keeps_product else 0.0
-    clock = step, validation.fraction(f"the saved mu_product of {label}", product)
-    axes = saved.pop("block_order", parameter.order)
-    order = tuple(validation.integer(f"the saved block_order of {label}", x, 0) for x in axes)
-    if sorted(order) != sorted(parameter.order):
-        raise ValueError(f"the saved block_order of {label} is no order of its axes: {order}")
-
-    found = {
-        key: views.readable(array, f"the saved {key} of {label}") for key, array in saved.items()
-    }
-    require_layout(found, state_layout(rule, opt._store.weights(index), options.storage), label)
-    for name, signed, *_ in rule.states if order != parameter.order else ():
-        scale = scale_name(name)
-        if scale in found:  # the weights are now laid out differently, and so are their blocks
-            codes, scales = (memory_of(found[key]).take(found[key]) for key in (name, scale))
-            values = int8.decode_shaped(codes, scales, signed, order)
-            found[name], found[scale] = int8.encode_shaped(values, signed, parameter.order)
-    return clock, found
+def _found(saved: Any, label: str) -> dict[str, Any]:
+    found = dict(validation.mapping(f"the saved state of {label}", saved))
+    validation.integer(f"the saved step of {label}", found.get("step"), 0)
+    for axis in found.get("block_order", ()):
+        validation.integer(f"the saved block_order of {label}", axis, 0)
+    for key in found.keys() - _COUNTERS:
+        found[key] = views.readable(found[key], f"the saved {key} of {label}")
+    return found
 
 
-def assign(target: Array, source: Array) -> None:
-    memory = memory_of(target)
-    same = memory_of(source) == memory
-    memory.put(target, ..., source if same else memory_of(source).take(source))
+def _require_exact(holder: Holder) -> None:
+    """Unlike an edit, a load converts no dtype and drops no array."""
+    names = [key for key in holder.found if key not in _COUNTERS]
+    validation.same_names(f"the state of {holder.label}", names, holder.layout)
+    for name, spec in holder.layout.items():
+        views.require_dtype(holder.found[name], spec.dtype, f"{name} of {holder.label}")
 
 
 def validate(
-    opt: "Optimizer", saved: Mapping[str, Any], copy: Callable[[Array, Array], None] = assign
+    engine: OwningEngine,
+    saved: Mapping[str, Any],
+    weights: Mapping[str, Array] | None = None,
+    copy: Callable[[Array, Array], None] = assign,
 ) -> Commit:
-    """Check a state dict against `opt`. Returns a function that loads it, and cannot be refused."""
+    """Check a state dict, and perhaps weights. Returns a function that loads them."""
     _require_keys("the state dict", saved, _SECTIONS)
-    opt._refresh()
-    store, groups, names = opt._store, opt._groups, opt._structure.names
-    _require_same("rule", saved["rule"], opt._rule.name)
+    groups, names, labels = engine.groups, engine.structure.names, engine.structure.labels
+    targets = dict(zip(names, engine.refresh(), strict=True))
+    if weights is not None:
+        validation.same_names("the saved set of weights", weights, targets)
+        for name, target in targets.items():
+            views.require_shape(weights[name], target.shape, f"the saved parameter {name!r}")
+            views.require_dtype(weights[name], target.dtype, f"the saved parameter {name!r}")
+    _require_same("rule", saved["rule"], groups.rule.name)
     steps_taken = validation.integer("the saved step", saved["step"], 0)
     _require_keys("the saved options", saved["options"], _SAVED_OPTIONS)
-    settings = replace(opt._settings, **saved["options"])
-    _require_same("master_weights", settings.master_weights, opt._settings.master_weights)
+    settings = replace(engine.settings, **saved["options"])
+    _require_same("master_weights", settings.master_weights, engine.settings.master_weights)
     _require_keys("the saved state", saved["state"], names)
-    entries, load_schedules = _checked_groups(opt, saved["param_groups"])
-    options = [groups.parse(entry) for entry in entries]
+    entries, load_schedules = _checked_groups(engine, saved["param_groups"])
+    options = [parse_group(entry, groups.rule, settings) for entry in entries]
     for loaded, present in zip(options, groups.options, strict=True):
         _require_same("rowwise", loaded.rule.walks_rows, present.rule.walks_rows)
-
-    clocks, sources, states = np.zeros(len(names), CLOCK), [], []
-    for index, (name, own) in enumerate(zip(names, store.per_parameter(options), strict=True)):
-        clocks[index], found = _checked_state(opt, index, saved["state"][name], own)
-        weights, old = store.weights(index), store.states[index]
-        # Arrays that exist are filled in place, so that loading holds no second copy of the state.
-        kept = {
-            key: old[key]
-            for key in found
-            if key in old
-            and (old[key].shape, old[key].dtype) == (found[key].shape, found[key].dtype)
-        }
-        missing = {
-            k: v for k, v in state_layout(own.rule, weights, own.storage).items() if k not in kept
-        }
-        states.append({**kept, **allocate(missing, weights, store.parameters[index].order)})
-        sources.append(found)
+    contents = [_found(saved["state"][x], label) for x, label in zip(names, labels, strict=True)]
+    members = engine.members_from(contents, options, loading=True)
+    for member in members:
+        _require_exact(member.holder)
 
     def restore() -> None:
-        for state, found in zip(states, sources, strict=True):
-            for key, array in state.items():
-                copy(array, found[key])
-        store.states = states
-        store.memory.put(store.clocks, ..., clocks)
+        if weights is not None:
+            views.mark_written(engine.sources)
+            for name, target in targets.items():
+                copy(target, weights[name])
         for entry, loaded in zip(groups.entries, entries, strict=True):
             entry.update(loaded)
         load_schedules()
-        groups.adopt(options)
-        opt._settings, opt._extras_key = settings, ()
-        opt._dispatcher.steps_taken = steps_taken
-        opt._dispatcher.forget_plan()
+        engine.configure(settings)
+        groups.read_edits(engine.unfit)
+        engine.adopt(members, steps_taken, copy)
 
     return restore

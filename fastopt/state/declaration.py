@@ -1,6 +1,6 @@
 """How a rule declares its state."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 
 class State(NamedTuple):
@@ -16,3 +16,20 @@ class State(NamedTuple):
     when: bool | None = None
     # The rule treats this array's first step specially, so starting it restarts the step count.
     restarts_count: bool = False
+
+
+class Stateful(Protocol):
+    """What this package needs to know of a rule. `fastopt.rules.Rule` describes each member."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def declared_states(self) -> tuple[State, ...]: ...
+    @property
+    def states(self) -> tuple[State, ...]: ...
+    @property
+    def history_length(self) -> int: ...
+    @property
+    def walks_rows(self) -> bool: ...
+    @property
+    def keeps_product(self) -> bool: ...

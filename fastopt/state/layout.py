@@ -1,12 +1,11 @@
-"""Which arrays a parameter's state has. Every backend and every checkpoint shares this layout.
+"""Which arrays a parameter's state has, and how they start. Backends and checkpoints share this.
 
 Besides the rule's own arrays there may be `<name>_scale` (one per block of int8 state, in memory
 order), `history` (a window's earlier g², newest first), `low_bits` and `ema`.
 """
 
-import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from fastopt import validation
 from fastopt.arrays import views
 from fastopt.arrays.layout import Order, c_order, memory_order, order_for, zeros_in
 from fastopt.arrays.memory import Array, memory_of
+from fastopt.formats import int8
 from fastopt.formats.dtypes import (
     BFLOAT16,
-    BLOCK,
     FLOAT32,
     INT8_CODES,
     LOW_BITS,
@@ -24,13 +23,15 @@ from fastopt.formats.dtypes import (
     state_dtype_name,
     wide_dtype,
 )
-from fastopt.formats.int8 import scale_name
 
-if TYPE_CHECKING:
-    from fastopt.rules import Rule
+from .declaration import State, Stateful
+
+FROM_WEIGHTS = ("low_bits", "ema")  # the arrays that belong to the weights, and not to the rule
 
 
 class Storage(NamedTuple):
+    """The options, other than the rule's, that decide which state there is."""
+
     state_dtype: str | None = None
     master_weights: bool = True
     ema: bool = False
@@ -39,76 +40,73 @@ class Storage(NamedTuple):
 class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
+    initial: Any = 0  # a number, or "weights"
 
 
-def walking_order(rule: "Rule", weights: Array) -> Order:
+Layout = dict[str, ArraySpec]
+
+
+def walking_order(rule: Stateful, weights: Array) -> Order:
     """The order in which kernels visit a parameter's elements."""
     return c_order(weights) if rule.walks_rows else memory_order(weights)
 
 
-def bare_order(rule: "Rule", weights: Array, storage: Storage) -> Order:
+def bare_order(rule: Stateful, weights: Array, storage: Storage) -> Order:
     """For state that is a bare dict of arrays, which cannot record the order of its int8 blocks."""
     return c_order(weights) if storage.state_dtype == "int8" else walking_order(rule, weights)
 
 
-def state_layout(rule: "Rule", weights: Array, storage: Storage) -> dict[str, ArraySpec]:
-    shape, wide = weights.shape, wide_dtype(weights.dtype)
+def layout_of(states: Iterable[State], weights: Array, storage: Storage) -> Layout:
+    """Some of a rule's arrays, with the side arrays that their format needs."""
+    wide = wide_dtype(weights.dtype)
     narrow = NARROW_STATE[storage.state_dtype] if storage.state_dtype else wide
     layout = {}
-    for state in rule.states:
+    for state in states:
+        shape = weights.shape[:1] if state.per == "row" else weights.shape
         dtype = next(x for x in (narrow, BFLOAT16, wide) if x.itemsize >= state.min_bytes)
-        layout[state.name] = ArraySpec(shape[:1] if rule.walks_rows else shape, dtype)
+        layout[state.name] = ArraySpec(shape, dtype, 0 if dtype == INT8_CODES else state.initial)
         if dtype == INT8_CODES:
-            layout[scale_name(state.name)] = ArraySpec((-(-math.prod(shape) // BLOCK),), FLOAT32)
+            blocks, initial = (int8.block_count(weights.size),), int8.scale_of(state.initial)
+            layout[int8.scale_name(state.name)] = ArraySpec(blocks, FLOAT32, initial)
+    return layout
+
+
+def state_layout(rule: Stateful, weights: Array, storage: Storage) -> Layout:
+    """Every array that a step uses."""
+    shape, wide = weights.shape, wide_dtype(weights.dtype)
+    layout = layout_of(rule.states, weights, storage)
     if rule.history_length:
         layout["history"] = ArraySpec((rule.history_length, *shape), wide)
     if storage.master_weights and weights.dtype.itemsize == 2:
         layout["low_bits"] = ArraySpec(shape, LOW_BITS)
     if storage.ema:
-        layout["ema"] = ArraySpec(shape, wide)
+        layout["ema"] = ArraySpec(shape, wide, "weights")
     return layout
 
 
-def storage_of(rule: "Rule", state: Mapping[str, Array]) -> Storage:
+def storage_of(rule: Stateful, state: Mapping[str, Array]) -> Storage:
     """The storage that a dict of arrays is evidently in."""
     dtypes = [state[declared.name].dtype for declared in rule.states if declared.name in state]
     narrow = next((name for name, dtype in NARROW_STATE.items() if dtype in dtypes), None)
     return Storage(narrow, "low_bits" in state, "ema" in state)
 
 
-def require_layout(state: Mapping[str, Array], layout: dict[str, ArraySpec], owner: str) -> None:
-    validation.same_names(f"the state of {owner}", state, layout)
-    for name, spec in layout.items():
-        views.require_shape(state[name], spec.shape, f"{name} of {owner}")
-        if state[name].dtype != spec.dtype:
-            raise TypeError(f"{name} of {owner} is {state[name].dtype}, but needs {spec.dtype}")
-
-
-def allocate(layout: Mapping[str, ArraySpec], weights: Array, order: Order) -> dict[str, Array]:
+def allocate(layout: Layout, weights: Array, order: Order) -> dict[str, Array]:
+    """Zeros beside the weights."""
     return {
-        name: zeros_in(order_for(len(spec.shape), order), *spec, weights)
-        for name, spec in layout.items()
+        name: zeros_in(order_for(len(shape), order), shape, dtype, weights)
+        for name, (shape, dtype, _) in layout.items()
     }
 
 
-def fresh_state(
-    rule: "Rule", layout: Mapping[str, ArraySpec], weights: Array, order: Order
-) -> dict[str, Array]:
-    memory, state = memory_of(weights), allocate(layout, weights, order)
-    for name, _, _, initial, *_ in rule.states:
-        if initial and scale_name(name) in state:
-            # Code 0 stands for the scale itself, which has three mantissa bits.
-            bits = (np.float32(initial).view(np.uint32) + 0x80000) & 0xFFF00000
-            memory.put(state[scale_name(name)], ..., bits.view(np.float32))
-        elif initial and name in state:
-            memory.put(state[name], ..., initial)
-    if "ema" in state:
-        memory.put(state["ema"], ..., weights)
-    return state
+def start(zeros: Array, spec: ArraySpec, weights: Array) -> None:
+    """Give a new array its first values. Pages that stay zero are not touched."""
+    if spec.initial:
+        memory_of(zeros).put(zeros, ..., weights if spec.initial == "weights" else spec.initial)
 
 
 def init_state(
-    rule: "Rule", param: Any, state_dtype: Any, master_weights: bool, ema: bool
+    rule: Stateful, param: Any, state_dtype: Any, master_weights: bool, ema: bool
 ) -> dict[str, Array]:
     weights = views.writable_floats(param, "param")
     storage = Storage(
@@ -117,5 +115,7 @@ def init_state(
         validation.flag("ema", ema),
     )
     layout = state_layout(rule, weights, storage)
-    state = fresh_state(rule, layout, weights, bare_order(rule, weights, storage))
+    state = allocate(layout, weights, bare_order(rule, weights, storage))
+    for name, array in state.items():
+        start(array, layout[name], weights)
     return {**state, "mu_product": np.ones(())} if rule.keeps_product else state

@@ -1,21 +1,7 @@
 """Drop-in replacements for torch.optim's optimizers. See docs/torch.md."""
 
-from .classes import (
-    SGD,
-    AdaDec,
-    Adadelta,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Lion,
-    NAdam,
-    RAdam,
-    RMSprop,
-)
-from .optimizer import Optimizer
+from . import classes
+from .classes import *  # noqa: F403  (Optimizer, and a class for each rule)
 
-__all__ = [
-    "SGD", "AdaDec", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "NAdam", "Optimizer",
-    "RAdam", "RMSprop",
-]  # fmt: skip
+__all__ = []
+__all__ += classes.__all__

@@ -1,30 +1,43 @@
 """A torch.optim.Optimizer whose steps run in fastopt's kernels."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from fastopt import validation
-from fastopt.dispatch.dispatcher import StepInfo
-from fastopt.optim.groups import GroupOptions
+from fastopt.dispatch.ledger import StepInfo
+from fastopt.optim.groups import STORAGE_KEYS, group_defaults, is_mutable, parse_group
 from fastopt.optim.settings import OPTIONS, Settings
-from fastopt.rules import AdamW, Rule
-from fastopt.rules.base import require_rule
+from fastopt.rules import AdamW
+from fastopt.rules.base import Rule, require_rule
 
+from . import state_dicts
+from .engine import TorchEngine, check_group
 from .sharding import enclosing_zero
-from .state import StateForm, exported
-from .stepper import Stepper, TorchGroups, labels_of, parse_groups, refuse_whole_options
 
-# torch's choices of how a step runs, as opposed to what it computes.
-SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
-_REFUSED = {
-    "differentiable": "autograd cannot see inside fastopt's kernels",
-    "capturable": "a CUDA graph would freeze the rate and the other hyperparameters",
-}
+
+@dataclass(kw_only=True)
+class Switches:
+    """The options that only this front has. All but the last are torch's, and go in the groups."""
+
+    foreach: bool | None = None
+    fused: bool | None = None
+    capturable: bool = False
+    differentiable: bool = False
+    norm_group: Any = None
+
+
+_SWITCHES = {name: x for name, x in asdict(Switches()).items() if name != "norm_group"}
+
+
+def namesake_of(rule: type[Rule]) -> Any:
+    """The class whose arguments a rule's optimizer starts with: torch's, or else the rule."""
+    return getattr(torch.optim, rule.__name__, rule)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -38,32 +51,52 @@ class Optimizer(torch.optim.Optimizer):
     `last_step` is the `StepInfo` of the latest call of `step`, or None if that had nothing to do.
     """
 
-    def __init__(self, params: ParamsT, rule: Rule, **options: Any) -> None:
+    __module__ = "fastopt.torch"
+
+    def __init__(self, params: ParamsT, rule: Rule, *, given: Any = None, **options: Any) -> None:
         require_rule(rule)
-        validation.known_options(type(self).__name__, options, (*OPTIONS, *SWITCHES, "norm_group"))
+        validation.known_options(type(self).__name__, options, (*OPTIONS, *_SWITCHES, "norm_group"))
         self._rule = rule
         self._settings = Settings(**{name: options[name] for name in OPTIONS if name in options})
         self._start(options.get("norm_group"), enclosing_zero())
-        super().__init__(params, self._group_defaults(options))
+        super().__init__(params, self._group_defaults(options, given))
 
     def _start(self, norm_group: Any = None, zero: Any = None) -> None:
         self._norm_group = zero.process_group if zero and norm_group is None else norm_group
         outer = weakref.ref(zero) if zero else lambda: None
-        self._stepper = Stepper(
+        self._engine = TorchEngine(
             self._rule,
             self._settings,
             self._norm_group,
-            ids=lambda: getattr(outer(), "param_groups", None),
+            all_groups=lambda: getattr(outer(), "param_groups", None),
         )
         self.last_step: StepInfo | None = None
 
-    def _group_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        own = {name: getattr(self._settings, name) for name in ("ema_decay", "state_dtype")}
+    def _group_defaults(self, options: Mapping[str, Any], given: Any) -> dict[str, Any]:
+        """torch's keys, and ours only where they are used.
+
+        torch.distributed.checkpoint reads a file by the keys of the optimizer that it loads into.
+        """
+        rule = self._rule
+        defaults = group_defaults(rule, self._settings, given or {})
+        defaults |= {name: options.get(name, default) for name, default in _SWITCHES.items()}
+        unused: dict[str, Any] = dict.fromkeys(STORAGE_KEYS)
+        if given is None:  # not one of the classes that stand for torch's
+            unused |= {name: x for name, x in _SWITCHES.items() if name not in options}
+        else:
+            torchs = {*inspect.signature(namesake_of(type(rule))).parameters, *self._fixed_options}
+            ours = {**_SWITCHES, **type(rule)().hyperparameters}
+            unused |= {name: x for name, x in ours.items() if name not in torchs}
         return {
-            **self._rule.hyperparameters,
-            **{name: value for name, value in own.items() if value is not None},
-            **{name: options[name] for name in SWITCHES if name in options},
+            name: value
+            for name, value in defaults.items()
+            if name not in unused or is_mutable(value) or value != unused[name]
         }
+
+    @property
+    def _fixed_options(self) -> list[str]:
+        """Those that torch keeps in a group, but lets neither a caller nor a load set."""
+        return ["decoupled_weight_decay"] if type(self._rule) is AdamW else []
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -72,20 +105,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        try:
-            self._check_group(self.param_groups[-1])
-        except Exception:
-            self.param_groups.pop()
-            raise
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        for name, reason in _REFUSED.items():
-            if group.get(name):
-                raise ValueError(f"{name}=True is not supported: {reason}")
-        refuse_whole_options(group, self._settings)
-        (options,) = parse_groups([group], self._rule, self._settings).options
+        group = self.param_groups.pop()
+        check_group(group, self._settings)
+        options = parse_group(group, self._rule, self._settings, is_new=True)
         if "state_dtype" in group:
             group["state_dtype"] = options.storage.state_dtype
+        self.param_groups.append(group)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -94,14 +119,21 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._stepper.lock:
+        with self._engine.lock:
             self.last_step = None
             # A GradScaler sets these two for the length of the call.
             scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             if not overflowed:
-                scale = None if scale is None else float(scale)
-                self.last_step = self._stepper.step(self.param_groups, self.state, scale)
+                self.last_step = self._engine.step_on(self.param_groups, self.state, scale)
         return loss
+
+    def share_memory(self) -> None:
+        """Start all state now, and move it to shared memory, for processes that train together."""
+        with self._engine.lock:
+            self._engine.start_all(self.param_groups, self.state)
+            for state in self.state.values():
+                for tensor in filter(torch.is_tensor, state.values()):
+                    tensor.share_memory_()
 
     def state_dict(self) -> StateDict:
         return self._state_dict(portable=False)
@@ -111,21 +143,12 @@ class Optimizer(torch.optim.Optimizer):
         return self._state_dict(portable=True)
 
     def _state_dict(self, portable: bool) -> StateDict:
-        @torch.no_grad()
         def export(_: Any, saved: StateDict) -> None:
-            groups, state = saved["param_groups"], saved["state"]
-            if portable:
-                groups = [{**group, "state_dtype": None} for group in groups]
-                for group in saved["param_groups"]:
-                    group.pop("state_dtype", None)
-            for key, (param, label, options) in self._members(groups).items():
-                if own := state.get(key):
-                    if portable:
-                        own = StateForm(param, label, options).conform(own, owned=own)
-                    state[key] = exported(param, own)
+            state_dicts.export(saved, self.param_groups, self._rule, self._settings, portable)
 
-        with self._stepper.lock, self.register_state_dict_post_hook(export, prepend=True):
-            self._stepper.settle()
+        with self._engine.lock, self.register_state_dict_post_hook(export, prepend=True):
+            self._engine.settle()
+            self._engine.follow_edits(self.param_groups, self.state)
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -134,55 +157,25 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast all state to the weights' dtype, so it gets to see none.
         def set_state_aside(_: Any, saved: StateDict) -> StateDict:
-            groups = self._loaded_groups(saved["param_groups"])
-            state.update(self._loaded_state(saved["state"], groups))
+            fixed = [*_SWITCHES, *self._fixed_options]
+            groups, loaded = state_dicts.take_in(
+                saved, self.param_groups, self.state, self._rule, self._settings, fixed
+            )
+            state.update(loaded)
             return {"state": {}, "param_groups": groups}
 
         with (
-            self._stepper.lock,
+            self._engine.lock,
             self.register_load_state_dict_pre_hook(set_state_aside),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
-
-    def _loaded_groups(self, saved_groups: TorchGroups) -> list[dict[str, Any]]:
-        """Options that the saved groups lack stay as they are, and so does the way a step runs."""
-        sizes = [[len(x["params"]) for x in each] for each in (saved_groups, self.param_groups)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
-        fixed = (*SWITCHES, *(["decoupled_weight_decay"] if type(self._rule) is AdamW else []))
-        return [
-            {**own, **{key: value for key, value in saved.items() if key not in fixed}}
-            for saved, own in zip(saved_groups, self.param_groups, strict=True)
-        ]
-
-    def _members(self, saved_groups: TorchGroups) -> dict[Any, tuple[Tensor, str, GroupOptions]]:
-        """What each key of a state dict stands for, under the options in `saved_groups`."""
-        # A scheduler that has run past its end leaves a negative rate, which only a step refuses.
-        unsigned = [{**group, "lr": abs(group["lr"])} for group in saved_groups]
-        options = parse_groups(unsigned, self._rule, self._settings).options
-        labels = labels_of(self.param_groups)
-        return {
-            key: (param, next(labels), chosen)
-            for saved, own, chosen in zip(saved_groups, self.param_groups, options, strict=True)
-            for key, param in zip(saved["params"], own["params"], strict=True)
-        }
-
-    @torch.no_grad()
-    def _loaded_state(self, saved: Mapping[Any, Any], groups: TorchGroups) -> dict[Any, Any]:
-        members = self._members(groups)
-        state = {key: own for key, own in saved.items() if key not in members}
-        for key, (param, label, options) in members.items():
-            if own := saved.get(key):
-                form = StateForm(param, label, options)
-                form.require_complete(own)
-                state[param] = form.conform(own, owned=self.state.get(param, {}))
-        return state
+            self._engine.unfit()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._norm_group is not None:
             raise TypeError("an optimizer in a process group cannot be copied: use state_dict")
-        self._stepper.settle()
+        self._engine.settle()
         return {**super().__getstate__(), "_rule": self._rule, "_settings": self._settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

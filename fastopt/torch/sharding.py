@@ -1,6 +1,5 @@
 """Parameters that are spread over ranks: FSDP2's DTensors, and ZeroRedundancyOptimizer's parts."""
 
-import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ def enclosing_zero() -> Any:
     It tells its local optimizers nothing of itself, and unaided each would clip by its own norm.
     """
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
+    frame: Any = sys._getframe(1)  # not its own, which it would hold in a cycle with its callers'
     while module and frame:
         if frame.f_globals is vars(module):
             caller = frame.f_locals.get("self")
@@ -31,6 +30,10 @@ def enclosing_zero() -> Any:
                 return caller
         frame = frame.f_back
     return None
+
+
+def is_under_fsdp1(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 
 def _splits(param: DTensor) -> dict[int, Any]:
@@ -53,20 +56,23 @@ class SharedNorm:
     def __init__(self, params: Sequence[Tensor], partition: dist.ProcessGroup | None) -> None:
         """`partition` is a group in which every rank has other parameters."""
         self._partition = () if partition is None else (partition,)
-        self._positions: dict[Groups, list[int]] = {}
-        for position, param in enumerate(params):
-            groups: Groups = ()
-            if isinstance(param, DTensor):
-                groups = tuple(map(param.device_mesh.get_group, _splits(param)))
-            self._positions.setdefault(groups, []).append(position)
-        self.spans_ranks = bool(self._partition) or any(self._positions)
+        self._groups_of = {
+            id(param): tuple(map(param.device_mesh.get_group, _splits(param)))
+            for param in params
+            if isinstance(param, DTensor)
+        }
+        # Every rank takes part in each of these sums, even with no gradient to add to it.
+        self._sums = dict.fromkeys([(), *self._groups_of.values()])
+        self.spans_ranks = bool(self._partition) or any(self._sums)
 
-    def total(self, grads: Sequence[Any], measure: Callable[[list[int]], float]) -> float:
-        """`measure` gives the squared norm of this rank's gradients at some positions."""
-        own = sum(
-            _summed(measure([i for i in positions if grads[i] is not None]), groups)
-            for groups, positions in self._positions.items()
-        )
+    def total(
+        self, params: Sequence[Tensor], grads: Sequence[Any], measure: Callable[[list[Any]], float]
+    ) -> float:
+        """`measure` gives the squared norm of some of this rank's gradients."""
+        parts: dict[Groups, list[Any]] = {groups: [] for groups in self._sums}
+        for param, grad in zip(params, grads, strict=True):
+            parts[self._groups_of.get(id(param), ())].append(grad)
+        own = sum(_summed(measure(part), groups) for groups, part in parts.items())
         return _summed(own, self._partition)
 
 
@@ -87,17 +93,19 @@ def _distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: 
     return DTensor(local, spec, requires_grad=False)
 
 
-def distribute_state(local: Tensor, param: DTensor, planes: int, by_row: bool) -> DTensor:
+def distribute_state(local: Tensor, param: DTensor, planes: int, per_row: bool) -> DTensor:
     """State that is cut like `param`, behind `planes` leading axes, or that has only its rows."""
     splits = _splits(param).values()
-    if by_row and not all(cut.is_shard(0) for cut in splits):
-        raise ValueError("rowwise needs whole rows: shard such parameters on their first axis")
+    if per_row and not all(cut.is_shard(0) for cut in splits):
+        raise ValueError(
+            "state that is kept per row needs whole rows: shard such parameters on their first axis"
+        )
     if planes and not all(type(cut) is Shard for cut in splits):
         raise ValueError(f"a window above 1 cannot be kept under {param.placements}")
     placements = [
         Shard(cut.dim + planes) if type(cut) is Shard else cut for cut in param.placements
     ]
-    axes = 1 if by_row else param.ndim
+    axes = 1 if per_row else param.ndim
     shape = (*local.shape[:planes], *param.shape[:axes], *local.shape[planes + axes :])
     return _distribute(local, param, shape, placements)
 
@@ -116,3 +124,10 @@ def distribute_scales(scales: Tensor, param: DTensor) -> DTensor:
     axes = range(mesh.ndim)
     shape = (*(mesh.size(axis) if axis in splits else 1 for axis in axes), width)
     return _distribute(row, param, shape, [Shard(i) if i in splits else Replicate() for i in axes])
+
+
+def require_same_shards(scales: DTensor, param: Tensor, label: str) -> None:
+    if isinstance(param, DTensor):
+        own = distribute_scales(torch.zeros(0, device=param.device), param)
+        if (scales.shape, scales.placements) != (own.shape, own.placements):
+            raise ValueError(f"{label} belongs to int8 state that was saved under other shards")

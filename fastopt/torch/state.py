@@ -1,185 +1,188 @@
-"""`optimizer.state[param]`: the core's arrays as torch tensors, under torch's names.
+"""`optimizer.state[param]`: the engine's arrays as torch tensors, under torch's names.
 
 int8 state goes by `<name>_codes`, so that torch's optimizers cannot mistake it for values.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.layout import is_flat_in, order_for
-from fastopt.formats import int8
-from fastopt.formats.dtypes import BLOCK, FLOAT32, INT8_CODES
-from fastopt.formats.int8 import scale_name
+from fastopt.arrays.memory import Array
+from fastopt.formats.dtypes import INT8_CODES
+from fastopt.formats.int8 import block_count, scale_name
 from fastopt.optim.groups import GroupOptions
-from fastopt.rules import SGD
-from fastopt.state.declaration import State
-from fastopt.state.layout import ArraySpec, state_layout, walking_order
+from fastopt.state.counters import CLOCK, Counters
+from fastopt.state.holder import Holder
+from fastopt.state.layout import FROM_WEIGHTS, ArraySpec
 
 from . import sharding, tensors
 
+T = TypeVar("T")
+_COUNTER_DTYPES = (torch.float32, torch.float64)
 
-def _codes_key(name: str) -> str:
+
+def codes_key(name: str) -> str:
     return f"{name}_codes"
 
 
-def unwrap(key: str, tensor: Tensor, spec: ArraySpec) -> Tensor:
-    """A tensor of the state as the kernels see it."""
-    local = tensors.plain(tensor)
-    padded = isinstance(tensor, DTensor) and key.endswith(scale_name(""))
-    return local.reshape(-1)[: spec.shape[0]] if padded else local
+class TensorHolder(Holder):
+    def __init__(self, param: Tensor, state: dict[str, Any], label: str, options: GroupOptions):
+        super().__init__(
+            state, tensors.weights_of(param, label), label, options.rule, options.storage
+        )
+        self._param, self._blocks = param, block_count(self.weights.size)
+        self.counter_keys = ("step", "mu_product")[: 1 + self.rule.keeps_product]
+        self._tensors: dict[str, Tensor] = {}  # by name: as found, and then as made
+        self._our_keys = {"block_order", "history", *FROM_WEIGHTS}
+        for name, *_ in self.rule.declared_states:
+            self._our_keys |= {name, codes_key(name), scale_name(name)}
+
+    def read(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What `check` takes, from a dict under torch's names."""
+        given = {key: value for key, value in state.items() if value is not None}
+        found = {key: given[key] for key in self.counter_keys if key in given}
+        if "block_order" in given:
+            found["block_order"] = tensors.unpacked_order(given.pop("block_order"), len(self.order))
+        for key in self._our_keys.intersection(given):
+            name = key.removesuffix(codes_key(""))
+            if name == key or name not in given:  # values beside codes are the caller's edit
+                found[name] = views.readable(
+                    self._local(name, key, given[key]), self._label_of(key)
+                )
+        return found
+
+    def foreign_items(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in state.items() if key not in self._our_keys}
+
+    def _label_of(self, key: str) -> str:
+        return f"{key} of {self.label}"
+
+    def _local(self, name: str, key: str, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{self._label_of(key)} must be a tensor, not {type(value).__name__}")
+        if name.endswith(scale_name("")) and isinstance(value, DTensor):
+            sharding.require_same_shards(value, self._param, self._label_of(key))
+        local = _unwrap(name, self._blocks, value.to_dense() if value.is_sparse else value)
+        if name == "low_bits":
+            local = tensors.low_bits_from(local, self.weights.shape, self._label_of(key))
+        elif key != name:  # torch's own loading casts codes to the weights' dtype, which is exact
+            local = local.to(torch.uint8)
+        elif not local.is_floating_point():
+            local = local.double()
+        self._tensors[name] = value
+        return local
+
+    def may_start(self, name: str) -> bool:
+        """torch's state dicts lack our own arrays, and a buffer that has not started."""
+        late = [state.name for state in self.rule.states if state.restarts_count]
+        return not self.loading or name in (*FROM_WEIGHTS, *late, *map(scale_name, late))
+
+    def keeps(self, name: str, recoded: bool) -> bool:
+        """A load shares no tensor with another optimizer. A step uses the caller's in place."""
+        tensor, param = self._tensors[name], self._param
+        if self.loading and tensor is not self.state.get(self.key_of(name)):
+            return False
+        local = None if tensor.is_sparse else tensors.plain(tensor)
+        is_shared = local is not None and local.is_cpu and local.is_shared()
+        if (
+            local is not None
+            and local.dtype == tensors.torch_dtype(self.layout[name].dtype)
+            and self.fits(name)
+            and not recoded
+            and isinstance(tensor, DTensor) == isinstance(param, DTensor)
+        ):
+            return is_shared or tensor._is_view() or self.is_flat(name)
+        if is_shared:
+            raise ValueError(
+                f"{self._label_of(name)} is in shared memory, so it must be updated in place: "
+                f"for that it must be {self.layout[name].dtype} on {param.device}"
+            )
+        return False
+
+    def allocate(self, name: str, spec: ArraySpec) -> Array:
+        """As torch has it: complex for complex weights, and a DTensor for a DTensor."""
+        param, is_scale = self._param, name.endswith(scale_name(""))
+        tensor = tensors.zeros(spec, self.order, self.weights, param.device)
+        per_row = any(x.name == name and x.per == "row" for x in self.rule.declared_states)
+        if param.is_complex() and not (per_row or is_scale) and spec.dtype.itemsize > 2:
+            tensor = torch.view_as_complex(tensor)
+        if isinstance(param, DTensor) and is_scale:
+            tensor = sharding.distribute_scales(tensor, param)
+        elif isinstance(param, DTensor):
+            tensor = sharding.distribute_state(tensor, param, int(name == "history"), per_row)
+        old = None if self.loading else self.state.get(self.key_of(name))
+        if type(old) is type(tensor) is Tensor and not (old.is_sparse or old.requires_grad):
+            old.data, tensor = tensor, old  # so that the caller's reference stays the state
+        self._tensors[name] = tensor
+        return views.writable(_unwrap(name, self._blocks, tensor), name)
+
+    def store(self) -> None:
+        new: dict[str, Any] = {self.key_of(name): self._tensors[name] for name in self.arrays}
+        if any(spec.dtype == INT8_CODES for spec in self.layout.values()):
+            new["block_order"] = tensors.packed_order(self.order)
+        for key, value in zip(self.counter_keys, (self.step, self.product), strict=False):
+            count: Any = None if self.loading else self.state.get(key)
+            is_usable = type(count) is Tensor and count.dtype in _COUNTER_DTYPES and not count.ndim
+            if not (is_usable and count.device in (tensors.CPU, self._param.device)):
+                count = torch.tensor(value, dtype=torch.float64, device=tensors.CPU)
+            elif count.item() != value:
+                count.fill_(value)
+            new = {key: count, **new}
+        if self.loading:  # the live dict was only looked at
+            self.state = {}
+        for key in self._our_keys - new.keys():
+            self.state.pop(key, None)
+        self.state.update(new)
+
+    def key_of(self, name: str) -> str:
+        return codes_key(name) if self.layout[name].dtype == INT8_CODES else name
+
+    def unwrapper(self, name: str) -> Callable[[Any], Any] | None:
+        is_wrapped = tensors.is_wrapped(self._tensors[name])
+        return partial(_unwrap, name, self._blocks) if is_wrapped else None
 
 
-def exported(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """State for a state dict, where low bits are pairs of bytes: gloo and NCCL carry no int16."""
-    if "low_bits" not in state or state["low_bits"].dtype != torch.int16:
-        return state
-    pairs = tensors.plain(state["low_bits"]).unsqueeze(-1).view(torch.uint8)
-    if isinstance(param, DTensor):
-        pairs = sharding.distribute_state(pairs, param, planes=0, by_row=False)
-    return {**state, "low_bits": pairs}
+def _unwrap(name: str, blocks: int, value: Any) -> Any:
+    """A tensor of the state as the kernels see it. The scales of a shard are padded."""
+    if isinstance(value, DTensor) and name.endswith(scale_name("")):
+        return tensors.plain(value).reshape(-1)[:blocks]
+    return tensors.plain(value) if isinstance(value, Tensor) else value
 
 
-def _scalar(value: float) -> Tensor:
-    return torch.tensor(value, dtype=torch.float64, device="cpu")
+class DeviceCounters(Counters):
+    """On a GPU the counts become views of one tensor there, so that the host need not wait."""
 
-
-class StateForm:
-    """The state that one parameter needs, as it is now and under its group's present options."""
-
-    def __init__(self, param: Tensor, label: str, options: GroupOptions) -> None:
-        self._param, self._label, self._rule = param, label, options.rule
-        self.weights = tensors.weights_of(param, label)
-        self.order = walking_order(options.rule, self.weights)
-        self.layout = state_layout(options.rule, self.weights, options.storage)
-        self.keys = [
-            _codes_key(name) if spec.dtype == INT8_CODES else name
-            for name, spec in self.layout.items()
+    def __init__(self, holders: Sequence[Any]) -> None:
+        keys, device = holders[0].counter_keys, f"cuda:{holders[0].weights.memory.ordinal}"
+        words = torch.zeros(2 * len(holders), dtype=torch.int64, device=device)
+        self.clocks = views.writable(words, "the clocks").view(CLOCK)
+        fields = {"step": words[::2], "mu_product": words.view(torch.float64)[1::2]}
+        self._pairs = []
+        for key in keys:
+            values = [x.step if key == "step" else x.product for x in holders]
+            counts = torch.tensor(values, dtype=torch.float64, device=device)
+            self._pairs.append((counts, fields[key]))
+            for holder, count in zip(holders, counts, strict=True):
+                holder.state[key] = count
+        self._addresses = [
+            x.state[key].data_ptr() for x in holders for key in x.state if key in keys
         ]
 
-    def require_complete(self, saved: Mapping[str, Any]) -> None:
-        """Refuse another rule's state. A momentum buffer may be absent: torch starts it late."""
-        for name, *_ in self._rule.states:
-            if name != "momentum_buffer" and name not in saved and _codes_key(name) not in saved:
-                raise ValueError(
-                    f"the saved state of {self._label} lacks {self._rule.name}'s {name}"
-                )
+    def load(self, scalars: list[Any]) -> bool:
+        try:
+            return list(map(Tensor.data_ptr, scalars)) == self._addresses
+        except TypeError:
+            return False
 
-    def conform(self, given: Mapping[str, Any], owned: Mapping[str, Any]) -> dict[str, Any]:
-        """`given`, which is not changed, with tensors converted or started afresh as need be.
-
-        Only tensors that are in `owned` are kept as they are, so optimizers never share one.
-        """
-        state = {key: value for key, value in given.items() if value is not None}
-        self._conform_counters(state)
-        for name in ("low_bits", "ema", "history"):
-            if name not in self.layout:  # it would be stale by the time it was wanted again
-                state.pop(name, None)
-        saved_order = tuple(state.pop("block_order", self.order))
-        for declared in self._rule.states:
-            self._conform_coding(state, declared, saved_order)
-        for (name, spec), key in zip(self.layout.items(), self.keys, strict=True):
-            state[key] = self._conform_tensor(key, spec, state.get(key), owned.get(key))
-            if key != name:
-                state["block_order"] = self.order
-        return state
-
-    def _conform_counters(self, state: dict[str, Any]) -> None:
-        # torch's SGD counts no steps, but has a buffer once it has taken one.
-        started = "momentum_buffer" in state or _codes_key("momentum_buffer") in state
-        step = state.get("step", float(started))
-        if isinstance(self._rule, SGD) and self._rule.momentum and not started:
-            step = 0  # whenever a buffer starts, its first step is undamped
-        state["step"] = _scalar(validation.amount(f"the step of {self._label}", step))
-        if self._rule.keeps_product:
-            product = state.get("mu_product", 1.0)
-            state["mu_product"] = _scalar(
-                validation.fraction(f"mu_product of {self._label}", product)
-            )
-
-    def _conform_coding(self, state: dict[str, Any], declared: State, order: Any) -> None:
-        """Decode or encode one array, unless it is coded as wanted already."""
-        name, signed, _, initial, *_ = declared
-        codes, scale, wanted = _codes_key(name), scale_name(name), self.layout[name]
-        coded = wanted.dtype == INT8_CODES
-        if codes in state:
-            if scale not in state or sorted(order) != sorted(self.order):
-                raise ValueError(f"{codes} of {self._label} lacks its {scale} or block_order")
-            blocks = ArraySpec((-(-self.weights.size // BLOCK),), FLOAT32)
-            self._require_same_shards(scale, state[scale], blocks)
-            if coded and order == self.order:
-                return
-            values = int8.decode_shaped(
-                self._checked(codes, state.pop(codes), wanted).to("cpu", torch.uint8).numpy(),
-                self._checked(scale, state.pop(scale), blocks).to("cpu", torch.float32).numpy(),
-                signed,
-                order,
-            )
-            state[name] = torch.from_numpy(values)
-        if coded and (name in state or initial):
-            values = np.broadcast_to(initial, wanted.shape)
-            if name in state:
-                values = self._checked(name, state.pop(name), wanted).cpu().double().numpy()
-            encoded = int8.encode_shaped(values, signed, self.order)
-            state[codes], state[scale] = map(torch.from_numpy, encoded)
-
-    def _require_same_shards(self, key: str, scales: Any, spec: ArraySpec) -> None:
-        if isinstance(self._param, DTensor) and isinstance(scales, DTensor):
-            own = self._wrap(key, torch.zeros(spec.shape, device=self._param.device))
-            if (scales.shape, scales.placements) != (own.shape, own.placements):  # type: ignore[attr-defined]
-                raise ValueError(f"the int8 state of {self._label} was saved under other shards")
-
-    def _checked(self, key: str, value: Any, spec: ArraySpec) -> Tensor:
-        label = f"{key} of {self._label}"
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{label} must be a tensor, not {type(value).__name__}")
-        tensor = unwrap(key, value.to_dense() if value.is_sparse else value, spec)
-        if key == "low_bits" and tensor.shape == (*spec.shape, 2):
-            pairs = torch.empty(tensor.numel() // 2, dtype=torch.int16, device=tensor.device)
-            pairs.view(torch.uint8).copy_(tensor.reshape(-1))
-            tensor = pairs.view(spec.shape)
-        if tensor.shape != spec.shape:
-            raise ValueError(f"{label} has shape {tuple(tensor.shape)}, but needs {spec.shape}")
-        return tensor
-
-    def _conform_tensor(self, key: str, spec: ArraySpec, value: Any, owned: Any) -> Tensor:
-        given = None if value is None else self._checked(key, value, spec)
-        if given is not None and value is owned and self._is_usable(key, value, given, spec):
-            return value
-        tensor = tensors.zeros(spec, self.order, self.weights, self._param.device)
-        initial = next((x.initial for x in self._rule.states if x.name == key), 0)
-        if given is not None:
-            tensor.copy_(given)
-        elif key == "ema":
-            tensor.copy_(tensors.plain(self._param))
-        elif initial:
-            tensor.fill_(initial)
-        return self._wrap(key, tensor)
-
-    def _is_usable(self, key: str, value: Tensor, local: Tensor, spec: ArraySpec) -> bool:
-        return (
-            not value.is_sparse
-            and isinstance(value, DTensor) == isinstance(self._param, DTensor)
-            and (self._param.is_complex() or not value.is_complex())
-            and (local.device, local.dtype) == (self._param.device, tensors.torch_dtype(spec.dtype))
-            and is_flat_in(views.writable(local, key), order_for(local.ndim, self.order))
-        )
-
-    def _wrap(self, key: str, tensor: Tensor) -> Tensor:
-        """As torch has it: complex for complex weights, and a DTensor for a DTensor."""
-        param = self._param
-        if key.endswith(scale_name("")):
-            sharded = isinstance(param, DTensor)
-            return sharding.distribute_scales(tensor, param) if sharded else tensor  # type: ignore[arg-type]
-        by_row = self._rule.walks_rows and key not in ("low_bits", "ema")
-        if param.is_complex() and not by_row and tensor.dtype in (torch.float32, torch.float64):
-            tensor = torch.view_as_complex(tensor)
-        if isinstance(param, DTensor):
-            return sharding.distribute_state(tensor, param, int(key == "history"), by_row)
-        return tensor
+    def around(self, step: Callable[[], T]) -> T:
+        for counts, field in self._pairs:
+            field.copy_(counts)
+        result = step()
+        for counts, field in self._pairs:
+            counts.copy_(field)
+        return result

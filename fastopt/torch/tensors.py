@@ -14,6 +14,8 @@ from fastopt.arrays.memory import Array
 from fastopt.formats.dtypes import BFLOAT16
 from fastopt.state.layout import ArraySpec
 
+CPU = torch.device("cpu")
+
 
 def is_wrapped(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) or tensor.is_complex()
@@ -34,10 +36,10 @@ def weights_of(param: Tensor, label: str) -> Array:
     return views.writable_floats(plain(param), label)
 
 
-def gradient_of(param: Tensor, lazy_rows: bool) -> Tensor | Rows | None:
-    grad = param.grad
-    if grad is None:
-        return None
+def gradient_of(param: Tensor, grad: Any, lazy_rows: bool) -> Any:
+    """A plain tensor, `Rows` or None. One that is such already comes back as it is."""
+    if not isinstance(grad, Tensor):
+        return grad
     if grad.requires_grad:
         grad = grad.detach()
     if isinstance(grad, DTensor) and isinstance(param, DTensor):
@@ -48,17 +50,30 @@ def gradient_of(param: Tensor, lazy_rows: bool) -> Tensor | Rows | None:
             # Not coalesced: the kernels sum duplicates faster.
             return Rows(grad._indices()[0], plain(grad._values().resolve_conj()))
         grad = grad.to_dense()
-    return plain(grad.resolve_conj() if grad.is_conj() else grad).resolve_neg()
+    grad = plain(grad.resolve_conj() if grad.is_conj() else grad)
+    return grad.resolve_neg() if grad.is_neg() else grad
 
 
-def gradients_of(params: list[Tensor], lazy_rows: bool) -> list[Any]:
-    """`gradient_of` each of some parameters that are not wrapped, at less cost."""
-    return [
-        grad
-        if (grad := param.grad) is None or not (grad.is_sparse or grad.is_neg())
-        else gradient_of(param, lazy_rows)
-        for param in params
-    ]
+def low_bits_from(saved: Tensor, shape: tuple[int, ...], label: str) -> Tensor:
+    """As int16. A state dict has them as pairs of bytes, or under FSDP1 as float32."""
+    if saved.shape == (*shape, 2) and saved.dtype != torch.int16:
+        bits = torch.empty(saved.numel() // 2, dtype=torch.int16, device=saved.device)
+        bits.view(torch.uint8).copy_(saved.reshape(-1))
+        return bits.view(shape)
+    if saved.dtype != torch.int16 and saved.element_size() < 4 and saved.shape == shape:
+        raise TypeError(f"{label} was cast to {saved.dtype}, which cannot hold them")
+    return saved.to(torch.int16)
+
+
+def packed_order(order: Order) -> int:
+    """One digit for each axis: torch's checkpoints take only tensors and numbers as state."""
+    return sum(axis * len(order) ** place for place, axis in enumerate(order))
+
+
+def unpacked_order(saved: Any, axes: int) -> Order:
+    if isinstance(saved, tuple | list):
+        return tuple(saved)
+    return tuple(int(saved) // axes**place % axes for place in range(axes))
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
@@ -71,7 +86,7 @@ def zeros(spec: ArraySpec, order: Order, weights: Array, device: torch.device) -
         dtype = torch_dtype(spec.dtype)
         return torch.empty_permuted(spec.shape, order, dtype=dtype, device=device).zero_()
     # The core places host arrays so that they do not compete with the weights for the cache.
-    array = zeros_in(order, *spec, weights)
+    array = zeros_in(order, spec.shape, spec.dtype, weights)
     if spec.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -8,7 +8,7 @@ import numpy as np
 from fastopt import validation
 from fastopt.arrays import views
 from fastopt.arrays.gradients import Rows, require_values, row_indices
-from fastopt.arrays.memory import Array, memory_of
+from fastopt.arrays.memory import Array, memory_of, on_host
 from fastopt.formats.dtypes import wide_dtype
 from fastopt.optim.optimizer import Optimizer
 
@@ -63,7 +63,7 @@ class _GradientSum:
         if grad is None:
             return
         array = views.readable_floats(grad.values if isinstance(grad, Rows) else grad, self._label)
-        values = np.asarray(np.multiply(memory_of(array).take(array), share, dtype=self._dtype))
+        values = np.asarray(np.multiply(on_host(array), share, dtype=self._dtype))
         if isinstance(grad, Rows):
             self._add_rows(grad.indices, values)
             return
@@ -128,8 +128,8 @@ def mean_loss_and_grads(
     """The means over `samples`, from calls that each see at most `chunk_size` of them."""
     if chunk_size is None or len(samples) <= chunk_size:
         return _evaluate(loss_and_grads, data[samples])
-    structure, mean_loss = opt._structure, 0.0
-    sums = [_GradientSum(opt._store.weights(i), x) for i, x in enumerate(structure.labels)]
+    structure, mean_loss = opt.engine.structure, 0.0
+    sums = list(map(_GradientSum, opt.engine.weights(), structure.labels))
     for chunk in _cut(samples, chunk_size):
         loss, grads = _evaluate(loss_and_grads, data[chunk])
         share = len(chunk) / len(samples)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastopt import validation
-from fastopt.arrays.memory import memory_of
-from fastopt.checkpoint import contents as checkpoints
-from fastopt.optim import snapshot
-from fastopt.optim.classes import SGD
+from fastopt import rules, validation
+from fastopt.arrays import views
+from fastopt.arrays.memory import assign, on_host
+from fastopt.optim import files
 from fastopt.optim.optimizer import Optimizer
 from fastopt.schedules import Performance, Plateau, observers
 from fastopt.system.atomic import FilePath, require_replaceable
@@ -62,7 +61,7 @@ def fit(
     run = {"samples": dataset.size, "batch_size": batch_size, "seed": seed}
     run |= {"lookahead": bool(lookahead), "validate": validate is not None}
     if checkpoint is not None and require_replaceable(checkpoint).exists():
-        history = checkpoints.load(opt, checkpoint, partial(_saved_history, run))
+        history = files.load(opt.engine, checkpoint, partial(_saved_history, run))
     judge = _Judge(opt, validate)
 
     steps = -(-dataset.size // (batch_size or dataset.size))
@@ -80,13 +79,13 @@ def fit(
                 opt.step(grads)
                 total_loss += loss * len(samples)
                 bar.update()
-            opt._dispatcher.settle()  # a device reports a bad gradient late
+            opt.engine.settle()  # a device reports a bad gradient late
             history.loss.append(total_loss / dataset.size)
             history.lr.append(lr)
             judge.end_epoch(history)
             bar.set_postfix_str(_latest(history), refresh=False)
             if checkpoint is not None:
-                checkpoints.save(opt, checkpoint, fit={"run": run, "history": vars(history)})
+                files.save(opt.engine, checkpoint, fit={"run": run, "history": vars(history)})
     return history
 
 
@@ -100,7 +99,7 @@ def _latest(history: History) -> str:
 
 
 def _require_plain_momentum(opt: Optimizer) -> None:
-    if not isinstance(opt, SGD):
+    if not isinstance(opt.engine.groups.rule, rules.SGD):
         raise TypeError("lookahead=True needs a fastopt.SGD")
     if any(group["nesterov"] for group in opt.param_groups):
         raise ValueError("lookahead=True is another form of nesterov=True: use only one of them")
@@ -118,23 +117,27 @@ def _saved_history(run: Mapping[str, Any], sections: Mapping[str, Any]) -> Histo
 
 def _keep_weights(opt: Optimizer) -> Callable[[], None]:
     """Returns a function that brings the present weights back."""
-    kept = [(x, np.array(memory_of(x).take(x))) for x in snapshot.weights(opt).values()]
+    kept = [(x, np.array(on_host(x))) for x in opt.engine.weights()]
 
     def restore() -> None:
         with uninterrupted():
+            views.mark_written(opt.engine.sources)
             for weights, values in kept:
-                snapshot.assign(weights, values)
+                assign(weights, values)
 
     return restore
 
 
 @contextmanager
-def _weights_ahead(opt: Any) -> Iterator[None]:
+def _weights_ahead(opt: Optimizer) -> Iterator[None]:
     """The model reads its own arrays, so the look-ahead point goes into those for a while."""
-    points, restore = opt._structure.flatten(opt.lookahead(), "the points"), _keep_weights(opt)
+    points, restore = (
+        opt.engine.structure.flatten(opt.lookahead(), "the points"),
+        _keep_weights(opt),
+    )
     try:
-        for weights, point in zip(snapshot.weights(opt).values(), points, strict=True):
-            snapshot.assign(weights, point)
+        for weights, point in zip(opt.engine.weights(), points, strict=True):
+            assign(weights, point)
         yield
     finally:
         restore()

@@ -104,7 +104,7 @@ def test_calls_that_take_turns_are_validated_once_each(backend, monkeypatch):
     for _ in range(3):
         for grads in calls:
             opt.step(grads)
-        monkeypatch.setattr("fastopt.dispatch.dispatcher.Binding", None)
+        monkeypatch.setattr("fastopt.dispatch.dispatcher.ValidatedCall", None)
     assert [w.tolist() for w in weights] == [(-3 * grad).tolist()] * 3
 
 

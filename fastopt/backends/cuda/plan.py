@@ -10,10 +10,10 @@ from fastopt.arrays.memory import Array
 from fastopt.arrays.overlap import Operand
 from fastopt.backends import plan
 from fastopt.backends.numba.element import norm_limit, verdict
+from fastopt.backends.plan import PendingOutcome
 from fastopt.backends.spans import Extras, Outcome, Span
-from fastopt.backends.table import _glue
-from fastopt.dispatch.ledger import PendingOutcome
 from fastopt.formats.dtypes import FLOAT64
+from fastopt.system.extension import glue
 
 from . import launches
 from .device import DeviceArray
@@ -110,7 +110,7 @@ class Plan(plan.Plan):
         return float(np.frombuffer(self._run(True).result(), STATUS)["ordinary"][0])
 
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> plan.Rebind | None:
-        if _glue is None:
+        if glue is None:
             return None
         self._rebinder = Rebinder(self._table, self._memory, spans, operands)
         return self._rebinder

@@ -11,7 +11,8 @@ from fastopt.arrays.gradients import Rows, row_indices
 from fastopt.arrays.overlap import Operand
 from fastopt.arrays.views import view_of
 from fastopt.backends.spans import Span
-from fastopt.backends.table import _ANY_LENGTH, _OPTIONAL, _WRITTEN, _glue, field_offset
+from fastopt.backends.table import ANY_LENGTH, OPTIONAL, WRITTEN, field_offset
+from fastopt.system.extension import glue
 
 from .device import DeviceArray, DeviceMemory
 from .device.array import Footprint, footprint_at
@@ -36,17 +37,17 @@ class Rebinder:
         entries, start = [], table.spans.ctypes.data
         for index, role, _, array, written in operands:
             weights: Any = operands[index].array
-            flags = _WRITTEN * written | _OPTIONAL * (role in ("grad", "copy"))
+            flags = WRITTEN * written | OPTIONAL * (role in ("grad", "copy"))
             like, rows = (weights if array is None else array).footprint, spans[index].rows
             if role == "grad" and rows is not None:
-                flags |= _ANY_LENGTH
+                flags |= ANY_LENGTH
                 like = footprint_at(
                     like.ctypes.data, (rows.size, *weights.shape[1:]), None, like.dtype
                 )
                 self._sparse[index] = weights.shape[0], _ROWS_GROWTH * max(rows.size, FEWEST_ROWS)
             slot = start + index * SPAN_BYTES + field_offset(spans[index], role)
             entries.append((like, slot, flags, array is not None))
-        self._rebind = partial(_glue.rebind, _glue.remember(entries, memory.ordinal, Footprint))
+        self._rebind = partial(glue.rebind.remember(entries, memory.ordinal, Footprint))
         self._expects_tensors = not self._sparse
         self._footprints: dict[Hashable, Any] = {}  # allocators reuse their addresses
         self._most_footprints = _FOOTPRINTS_PER_OPERAND * len(operands)

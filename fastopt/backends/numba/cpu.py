@@ -1,6 +1,7 @@
 """The Numba backend on the CPU: one native call per step, which holds no GIL."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numba
@@ -32,8 +33,6 @@ def describe() -> str:
 
 
 class Plan(TablePlan):
-    uninterruptible = True
-
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:
         super().__init__(spans, counter)
         self._forms = list(map(Form.of, spans))
@@ -81,12 +80,15 @@ class Plan(TablePlan):
 
     def prepare(self) -> None:
         self._compile(updating=True)
+        self.native = partial(self._run, self._job_at, False)
         self._is_prepared = True
 
     def step(self) -> Outcome:
         if not self._is_prepared:
             self.prepare()
-        status = self._run(self._job_at, False)
+        return self.outcome(self._run(self._job_at, False))
+
+    def outcome(self, status: int) -> Outcome:
         if not status and not self._needs_norm:
             return self._steps_taken[0], None, True, None
         _require_memory(status)

@@ -26,9 +26,9 @@ class Foreign(SimpleNamespace):
 
 @pytest.fixture
 def validations(monkeypatch):
-    found, binding = [], fastopt.dispatch.dispatcher.Binding
+    found, binding = [], fastopt.dispatch.dispatcher.ValidatedCall
     monkeypatch.setattr(
-        fastopt.dispatch.dispatcher, "Binding", lambda *x: found.append(1) or binding(*x)
+        fastopt.dispatch.dispatcher, "ValidatedCall", lambda *x: found.append(1) or binding(*x)
     )
     return found
 

@@ -1,0 +1,216 @@
+"""The one path of a step. `Optimizer`, `update`, `fastopt.torch` and `Sharded` all take it."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+import numpy as np
+
+from fastopt import validation
+from fastopt.arrays import views
+from fastopt.arrays.gradients import Rows
+from fastopt.arrays.memory import Array, Memory, assign, memory_of
+from fastopt.backends.spans import Extras
+from fastopt.dispatch.dispatcher import Ready
+from fastopt.dispatch.ledger import StepInfo
+from fastopt.dispatch.norms import squared_norm
+from fastopt.dispatch.plans import Call
+from fastopt.errors import NonFiniteGradientError
+from fastopt.state.counters import Counters, counters_for
+from fastopt.state.holder import Holder
+from fastopt.system import threads
+from fastopt.system.interrupts import uninterrupted
+
+from .batch import Batch, Member
+from .groups import ParamGroups, same_items
+from .settings import Settings
+
+
+class Engine(ABC):
+    """Notices edits, fits the state to the options, and runs a step's passes.
+
+    A front subclasses it to say where it keeps state (`members`), and hands it `ParamGroups` to say
+    where it keeps options. A front that threads may share holds `lock` around its calls.
+    """
+
+    owns_state = False  # if not, every call brings the caller's dicts of state
+
+    def __init__(self, groups: ParamGroups, settings: Settings) -> None:
+        self.groups, self.lock = groups, threading.RLock()
+        self.batches: dict[Memory, Batch] = {}
+        self.is_fitted = False
+        self.open_steps = 0  # steps in buckets, which all get the options that the first one did
+        self._sole: Batch | None = None  # the batch, while fitted and if there is only one
+        self._only_numpy = False  # whether all the weights are NumPy's
+        self.configure(settings)
+
+    @abstractmethod
+    def members(self, call: Call) -> list[Member]:
+        """The call's parameters, each with a holder that has checked its state."""
+
+    def tidy(self, call: Call) -> Call:
+        """A call that no kept plan took, with its gradients in forms that validation knows."""
+        return call
+
+    def counters_for(self, holders: Sequence[Holder]) -> Counters:
+        return counters_for(holders)
+
+    def configure(self, settings: Settings, openmp: tuple[int, int, int] | None = None) -> None:
+        """`openmp` is a host's runtime, whose threads steps are to run on."""
+        self.settings, self._openmp = settings, openmp
+        self._extras_key: tuple[Any, ...] = ()
+
+    def unfit(self) -> None:
+        """Have the state fitted again before the next step."""
+        self._sole, self.is_fitted = None, False
+
+    def follow_options(self) -> None:
+        if not self.open_steps:
+            self.groups.follow(self._steps_expected, self.unfit)
+
+    def _steps_expected(self) -> int:
+        return self.steps_taken(exact=False)
+
+    def steps_taken(self, exact: bool = True) -> int:
+        for batch in self.batches.values():
+            return batch.dispatcher.steps_taken(exact)
+        return 0
+
+    def extras(self, grad_scale: Any, zero_grads: bool, total: Any = None) -> Extras:
+        """The same object for as long as the values are the same, which plans rely on for speed."""
+        key = (
+            None if grad_scale is None else validation.number("grad_scale", grad_scale),
+            zero_grads,
+            None if total is None else validation.number("squared_norm", total),
+            threads.limit,
+        )
+        if key != self._extras_key:
+            self._extras = self.settings.extras(*key[:3], self._openmp)
+            self._extras_key = key
+        return self._extras
+
+    def step(
+        self, call: Call, grad_scale: Any, zero_grads: bool, total: Any = None, counted: bool = True
+    ) -> StepInfo:
+        """`total` is the squared norm of a step of which this call is only a part."""
+        groups = self.groups
+        if groups.is_polled or not same_items(groups.entries, groups.seen):
+            self.follow_options()
+        if (
+            grad_scale is total is None
+            and (None, zero_grads, None, threads.limit) == self._extras_key
+        ):
+            extras = self._extras
+        else:
+            extras = self.extras(grad_scale, zero_grads, total)
+        if not counted:
+            extras = extras._replace(counted=False)
+
+        # The usual step: one batch, whose latest plan fits again.
+        if (batch := self._sole) and (kept := batch.dispatcher.latest):
+            own = call if self.owns_state else batch.select(call)
+            if own and kept.accepts(own, extras):
+                if not self._only_numpy or zero_grads or call[2]:
+                    _tell_autograd(call, zero_grads)
+                return batch.dispatcher.run(kept.plan, extras)
+
+        call = self.tidy(call)
+        plans, extras = self._plan(call, extras)
+        _tell_autograd(call, zero_grads)
+        return self._run_all(plans, extras)
+
+    def prepare(self, call: Call, grad_scale: Any, zero_grads: bool) -> None:
+        """Do all that `step` would, short of stepping."""
+        self.follow_options()
+        for ready in self._plan(self.tidy(call), self.extras(grad_scale, zero_grads))[0]:
+            ready.plan.prepare()
+
+    def measure(self, grads: Sequence[Any]) -> float:
+        """The first pass of a step that spans several batches or ranks: a partial squared norm."""
+        by_device: dict[Any, list[Any]] = {}
+        for grad in filter(lambda grad: grad is not None, grads):
+            values = grad.values if isinstance(grad, Rows) else grad
+            by_device.setdefault(getattr(values, "device", None), []).append(grad)
+        backend, most = self.settings.backend, self.settings.threads
+        return sum(squared_norm(own, backend=backend, threads=most) for own in by_device.values())
+
+    def _plan(self, call: Call, given: Extras) -> tuple[list[Ready], Extras]:
+        """A plan for each batch, all of them validated before any runs."""
+        for is_retry in (False, True):
+            if is_retry or not self.is_fitted:
+                self.fit(call)
+            extras = given
+            if len(self.batches) > 1 and extras.needs_norm and extras.squared_norm is None:
+                extras = extras._replace(squared_norm=self.measure(call[1]))
+            plans = [ready for x in self.batches.values() if (ready := x.plan(call, extras))]
+            if len(plans) == len(self.batches):
+                return plans, extras
+        raise RuntimeError("the weights or their state changed while a step was being planned")
+
+    def _run_all(self, plans: list[Ready], extras: Extras) -> Any:
+        """A bad gradient in one batch does not leave the others a step behind."""
+        info, errors = None, []
+        for batch, (plan, _, validated) in zip(self.batches.values(), plans, strict=True):
+            try:
+                info = batch.dispatcher.run(plan, extras, validated)
+            except NonFiniteGradientError as error:
+                errors.append(error.with_traceback(None))  # which would hold this frame in a cycle
+        if errors:
+            raise errors.pop(0)
+        return info
+
+    def fit(self, call: Call) -> None:
+        """Make, adopt or convert each parameter's state. If one is refused, none has changed."""
+        self.unfit()
+        self._only_numpy = all(type(source) is np.ndarray for source in call[0])
+        self.adopt(self.members(call), self.steps_taken() if self.owns_state else None)
+
+    def adopt(
+        self,
+        members: list[Member],
+        steps_taken: int | None,
+        copy: Callable[[Array, Array], None] = assign,
+    ) -> None:
+        """Convert checked state, and make its batches. By default they count on from the parameter
+        that has taken the most steps."""
+        positions: dict[Memory, list[int]] = {}
+        for position, member in enumerate(members):
+            positions.setdefault(memory_of(member.holder.weights), []).append(position)
+        if steps_taken is None:
+            steps_taken = max((member.holder.step for member in members), default=0)
+        with uninterrupted():
+            earlier, batches = self.batches, {}
+            for memory, own in positions.items():
+                chosen = [members[position] for position in own]
+                for member in chosen:
+                    member.holder.convert(copy)
+                counters = self.counters_for([member.holder for member in chosen])
+                part = own if len(positions) > 1 else None
+                batches[memory] = Batch(chosen, part, counters, self.settings, self.owns_state)
+                batches[memory].dispatcher.set_steps_taken(steps_taken)
+            self.batches, self.is_fitted = batches, True
+            self._sole = next(iter(batches.values())) if len(batches) == 1 else None
+        for memory, batch in earlier.items():  # a device may have errors yet to report
+            if (ledger := batch.dispatcher.ledger) and memory in batches:
+                ledger.hand_over(batches[memory].dispatcher.ledger)
+            elif ledger:
+                ledger.settle()
+
+    def settle(self) -> None:
+        """Raise any error that a step on a device has yet to report."""
+        for batch in self.batches.values():
+            if batch.dispatcher.ledger:
+                batch.dispatcher.ledger.settle()
+
+
+def _tell_autograd(call: Call, zero_grads: bool) -> None:
+    weights, grads, copies, _ = call
+    present = list(map(is_not, grads, repeat(None)))
+    views.mark_written(compress(weights, present))
+    if copies:
+        views.mark_written(compress(copies, present))
+    if zero_grads:
+        views.mark_written(grad.values if isinstance(grad, Rows) else grad for grad in grads)

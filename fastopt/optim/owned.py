@@ -1,0 +1,187 @@
+"""The engine of `Optimizer` and `Sharded`, which keeps the state itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastopt import validation
+from fastopt.arrays import views
+from fastopt.arrays.containers import Structure
+from fastopt.arrays.gradients import row_indices
+from fastopt.arrays.layout import order_for
+from fastopt.arrays.memory import Array, memory_of, on_host
+from fastopt.arrays.overlap import Operand, refuse_overlap
+from fastopt.dispatch.dispatcher import Dispatcher
+from fastopt.dispatch.plans import Call
+from fastopt.formats import int8, low_bits
+from fastopt.formats.dtypes import FLOAT32, INT8_CODES, wide_dtype
+from fastopt.rules import Rule
+from fastopt.state.holder import Holder
+
+from .batch import Member
+from .engine import Engine
+from .groups import STORAGE_KEYS, GroupOptions, ParamGroups
+from .settings import Settings
+
+
+class _FixedGroups(ParamGroups):
+    def __init__(self, entries: list[dict[str, Any]], rule: Rule, settings: Settings) -> None:
+        self._params = [entry["params"] for entry in entries]
+        super().__init__(entries, rule, settings)
+
+    def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
+        known = (*self.rule.hyperparameters, *STORAGE_KEYS, "params", "name")
+        validation.known_options(f"a group of {self.rule.name}", entry, known)
+        if entry.get("params") is not self._params[number]:
+            raise ValueError("param_groups' options can be edited, but not its groups or params")
+
+
+class OwningEngine(Engine):
+    """Parallel lists: the caller's `sources`, their `group_numbers` and their `states`."""
+
+    owns_state = True
+
+    def __init__(
+        self,
+        structure: Structure,
+        entries: list[dict[str, Any]],
+        rule: Rule,
+        settings: Settings,
+        offsets: Sequence[int] = (),
+    ) -> None:
+        """`offsets` place each array in a whole parameter, where the arrays are shards."""
+        super().__init__(_FixedGroups(entries, rule, settings), settings)
+        self.structure, self._offsets = structure, offsets or [0] * structure.count
+        self.sources = [source for entry in entries for source in entry["params"]]
+        self.group_numbers = [n for n, entry in enumerate(entries) for _ in entry["params"]]
+        self.states: list[dict[str, Array]] = [{} for _ in self.sources]
+        weights, labels = (
+            views.weights_in_one_memory(self.sources, structure.labels),
+            structure.labels,
+        )
+        refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
+        self.memory, self._shapes = memory_of(weights[0]), [array.shape for array in weights]
+        self.refresh()
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self.batches[self.memory].dispatcher
+
+    def call(self, grads: Any, copy_to: Any) -> Call:
+        copies = [] if copy_to is None else self.structure.flatten(copy_to, "copy_to")
+        return self.sources, self.structure.flatten(grads, "grads"), copies, []
+
+    def weights(self) -> list[Array]:
+        """Views of the weights as they are now: the caller may have moved them."""
+        weights = list(map(views.writable_floats, self.sources, self.structure.labels))
+        for array, shape, label in zip(weights, self._shapes, self.structure.labels, strict=True):
+            views.require_memory(array, self.memory, label)
+            if array.shape != shape:
+                raise ValueError(
+                    f"{label} had shape {shape}, but is now {array.dtype} of shape {array.shape}"
+                )
+        return weights
+
+    def refresh(self) -> list[Array]:
+        """Take in edits to the options and to the weights' form now. Returns the weights."""
+        self.follow_options()
+        weights = self.weights()
+        if not (self.is_fitted and self.batches[self.memory].is_for(weights)):
+            self.fit((self.sources, [], [], []))
+        return weights
+
+    def contents(self) -> list[dict[str, Any]]:
+        """Each parameter's arrays and counters, as a `Holder` takes them."""
+        if not self.batches:
+            return [{} for _ in self.states]
+        clocks, contents = on_host(self.batches[self.memory].counters.clocks).tolist(), []
+        for state, (step, product), parameter in zip(
+            self.states, clocks, self.dispatcher.parameters, strict=True
+        ):
+            contents.append({"step": step, **state})
+            if self.groups.rule.keeps_product:
+                contents[-1]["mu_product"] = product if step else 1.0
+            if any(array.dtype == INT8_CODES for array in state.values()):
+                contents[-1]["block_order"] = list(parameter.order)
+        return contents
+
+    def members(self, call: Call) -> list[Member]:
+        return self.members_from(self.contents(), self.groups.options, loading=False)
+
+    def members_from(
+        self, contents: Sequence[Mapping[str, Any]], options: list[GroupOptions], loading: bool
+    ) -> list[Member]:
+        members, labels = [], self.structure.labels
+        for i, (weights, number) in enumerate(zip(self.weights(), self.group_numbers, strict=True)):
+            rule, _, storage = options[number]
+            holder = Holder(self.states[i], weights, labels[i], rule, storage)
+            holder.check(contents[i], loading)
+            members.append(Member(holder, self.groups.groups[number], i, self._offsets[i]))
+        return members
+
+    def next_rate(self) -> float:
+        with self.lock:
+            self.follow_options()
+            return self.groups.groups[0].lr
+
+    def set_rate(self, lr: Any) -> None:
+        lr = lr if callable(lr) else validation.finite("lr", lr)
+        with self.lock:
+            for entry in self.groups.entries:
+                entry["lr"] = lr
+
+    def state_nbytes(self) -> int:
+        with self.lock:
+            self.refresh()
+            return sum(array.nbytes for state in self.states for array in state.values())
+
+    def commit(self) -> None:
+        """Make the system back all of the state with memory now."""
+        for parameter, state in zip(self.dispatcher.parameters, self.states, strict=True):
+            for array in state.values():
+                flat = array.transpose(order_for(array.ndim, parameter.order)).reshape(-1)
+                self.memory.commit(flat)
+
+    @np.errstate(all="ignore")
+    def read_master(self) -> list[np.ndarray]:
+        return [
+            np.asarray(low_bits.join(on_host(weights), on_host(state["low_bits"])), FLOAT32)
+            if "low_bits" in state
+            else on_host(weights).astype(wide_dtype(weights.dtype))
+            for weights, state in zip(self.refresh(), self.states, strict=True)
+        ]
+
+    @np.errstate(all="ignore")
+    def write_master(self, masters: Sequence[Array]) -> None:
+        views.mark_written(self.sources)
+        for weights, state, master in zip(self.weights(), self.states, masters, strict=True):
+            values = on_host(master)
+            if "low_bits" in state:
+                values, remainder = low_bits.split(weights.dtype, values)
+                self.memory.put(state["low_bits"], ..., remainder)
+            self.memory.put(weights, ..., values)
+
+    def read_state(self, index: int, name: str) -> np.ndarray:
+        """One of the rule's arrays as values on the host, shaped like the parameter."""
+        parameter, state = self.dispatcher.parameters[index], self.states[index]
+        stored = on_host(state[name])
+        if stored.dtype != INT8_CODES:
+            return stored
+        signed = next(x.signed for x in parameter.group.rule.states if x.name == name)
+        scales = on_host(state[int8.scale_name(name)])
+        return int8.decode_shaped(stored, scales, signed, parameter.order)
+
+    def reset_rows(self, index: int, indices: Any) -> None:
+        parameter, state = self.dispatcher.parameters[index], self.states[index]
+        weights = views.writable_floats(self.sources[index], parameter.label)
+        if not weights.shape or any(array.dtype == INT8_CODES for array in state.values()):
+            raise ValueError(
+                f"{parameter.label} has no rows, or int8 blocks that reach across them"
+            )
+        rows = row_indices(indices, weights.shape[0], "indices").ravel()
+        initial = {x.name: x.initial for x in parameter.group.rule.declared_states}
+        for name, array in state.items():
+            from_weights = name == "ema" or initial.get(name) == "weights"
+            values = self.memory.take(weights, rows) if from_weights else initial.get(name, 0)
+            self.memory.put(array, (slice(None), rows) if name == "history" else rows, values)

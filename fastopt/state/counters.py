@@ -1,0 +1,97 @@
+"""Kernels count in clocks. Where the caller keeps the counts in scalars, both must stay equal."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastopt import validation
+from fastopt.arrays import views
+from fastopt.arrays.memory import HOST, address, memory_of, on_host
+from fastopt.system.extension import glue
+
+from .holder import Holder
+
+T = TypeVar("T")
+
+CLOCK = np.dtype([("step", np.int64), ("mu_product", np.float64)])  # fastopt_clock
+SCALAR_DTYPES = (np.float32, np.float64)
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "step": validation.count,
+    "mu_product": validation.product,
+}
+
+
+class Counters:
+    """One clock for each holder. The scalars are those of each dict's `counter_keys`, in turn."""
+
+    def __init__(self, holders: Sequence[Holder]) -> None:
+        self._memory = memory_of(holders[0].weights)
+        self._start = np.array([(x.step, x.product) for x in holders], CLOCK)
+        self.clocks: Any = self._start
+        if self._memory is not HOST:
+            self.clocks = self._memory.zeros((len(holders),), CLOCK)
+            self._memory.put(self.clocks, ..., self._start)
+        self._places = [
+            (index, key)
+            for index, holder in enumerate(holders)
+            for key in dict.keys(holder.state)
+            if key in holder.counter_keys
+        ]
+        self._loaded: list[tuple[Any, Any]] = []
+
+    def set_steps(self, steps: int) -> None:
+        """For a caller who gives the count with each step."""
+        self._start["step"] = steps
+        if self._start is not self.clocks:
+            self._memory.put(self.clocks, ..., self._start)
+
+    def load(self, scalars: list[Any]) -> bool:
+        """Copy the scalars to the clocks. Returns False if one of them cannot be a counter."""
+        clocks, loaded = on_host(self.clocks), []
+        try:
+            for (index, key), source in zip(self._places, scalars, strict=True):
+                scalar = views.writable(source, key)
+                if scalar.shape or scalar.dtype not in SCALAR_DTYPES:
+                    return False
+                clocks[key][index] = value = _CHECKS[key](key, on_host(scalar).item())
+                loaded.append((scalar, value))
+        except (TypeError, ValueError):
+            return False
+        self._memory.put(self.clocks, ..., clocks)
+        self._loaded = loaded
+        return True
+
+    def around(self, step: Callable[[], T]) -> T:
+        """Take a step, and bring the scalars that were last loaded up to date."""
+        result, clocks = step(), on_host(self.clocks)
+        for (index, key), (scalar, before) in zip(self._places, self._loaded, strict=True):
+            # Adding, and not overwriting, keeps the steps of other processes that share the count.
+            others = on_host(scalar).item() - before if key == "step" else 0
+            memory_of(scalar).put(scalar, ..., clocks[key][index] + others)
+        self._loaded = []
+        return result
+
+
+class _NativeCounters(Counters):
+    """The glue's version. No Python runs between the step and its count, so no signal handler."""
+
+    def __init__(self, holders: Sequence[Holder]) -> None:
+        super().__init__(holders)
+        first = address(self.clocks)
+        self._mirror = glue.mirror([(first + i * CLOCK.itemsize, key) for i, key in self._places])
+        self.around = partial(glue.count_around, self._mirror)  # type: ignore[method-assign]
+
+    def load(self, scalars: list[Any]) -> bool:
+        if glue.load_counts(self._mirror, scalars):
+            return True
+        try:  # the glue reads only NumPy's arrays and plain tensors
+            return glue.load_counts(self._mirror, [views.writable(x, "a count") for x in scalars])
+        except (TypeError, ValueError):
+            return False
+
+
+def counters_for(holders: Sequence[Holder]) -> Counters:
+    is_native = glue and memory_of(holders[0].weights) is HOST
+    return (_NativeCounters if is_native else Counters)(holders)

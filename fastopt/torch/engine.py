@@ -1,0 +1,184 @@
+"""The engine under torch's conventions: options in `param_groups`, state in `optimizer.state`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, compress
+from operator import attrgetter, is_, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastopt.arrays.memory import HOST, memory_of
+from fastopt.dispatch.ledger import StepInfo
+from fastopt.dispatch.plans import Call
+from fastopt.optim.batch import Member
+from fastopt.optim.engine import Engine
+from fastopt.optim.groups import STORAGE_KEYS, ParamGroups, parse_group
+from fastopt.optim.settings import OPTIONS, Settings
+from fastopt.rules import Rule
+from fastopt.state.counters import Counters
+from fastopt.state.holder import Holder
+
+from . import openmp, sharding, tensors
+from .state import DeviceCounters, TensorHolder, codes_key
+
+TorchGroups = list[dict[str, Any]]
+TorchState = dict[Tensor, dict[str, Any]]
+
+_WHOLE_OPTIONS = set(OPTIONS) - set(STORAGE_KEYS)
+_REFUSED = {
+    "differentiable": "autograd cannot see inside fastopt's kernels",
+    "capturable": "a CUDA graph would freeze the rate and the other hyperparameters",
+}
+_grad_of, _params_of = attrgetter("grad"), itemgetter("params")
+
+
+def labels_of(param_groups: TorchGroups) -> Iterator[str]:
+    for number, group in enumerate(param_groups):
+        if len(group.get("param_names", ())) == len(group["params"]):
+            yield from group.get("param_names", ())
+        else:
+            yield from (f"parameter {i} of group {number}" for i in range(len(group["params"])))
+
+
+def check_group(group: Mapping[str, Any], settings: Settings) -> None:
+    """Other keys than ours are allowed: schedulers and callers keep their own in a group."""
+    for name, reason in _REFUSED.items():
+        if group.get(name):
+            raise ValueError(f"{name}=True is not supported: {reason}")
+    for name in _WHOLE_OPTIONS.intersection(group):
+        if group[name] != getattr(settings, name):
+            raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
+    if callable(group.get("lr")):
+        raise TypeError("lr must be a number or a tensor: use torch.optim.lr_scheduler.LambdaLR")
+
+
+class _OpenGroups(ParamGroups):
+    def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
+        check_group(entry, self.settings)
+
+
+def _are_same(first: Any, second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+class TorchEngine(Engine):
+    """Callers edit the groups and the state freely, so each step checks what is kept here.
+
+    As in torch, a parameter is idle, and has no state, until its first gradient.
+    """
+
+    def __init__(
+        self, rule: Rule, settings: Settings, partition: Any, all_groups: Callable[[], Any]
+    ) -> None:
+        """`partition` is a process group in which each rank has other parameters. `all_groups`
+        then gives the groups of all ranks if it can, whose order numbers the parameters."""
+        super().__init__(ParamGroups([], rule, settings), settings)
+        self._given, self._partition, self._all_groups = settings, partition, all_groups
+        self._lists: list[list[Tensor]] = []  # each group's parameters, as last seen
+        self._norm = sharding.SharedNorm([], partition)
+        self._threads: tuple[Any, ...] = ()
+        self._state_keys: list[Any] | None = None
+        self._active: list[Tensor] = []
+        self._idle: list[Tensor] = []
+
+    def step_on(self, groups: TorchGroups, state: TorchState, scale: Any) -> StepInfo | None:
+        call, total = self._call(groups, state), None
+        if (threads := (torch.get_num_threads(), openmp.runtime)) != self._threads:
+            most = min(self._given.threads or threads[0], threads[0])
+            policy = self._given.on_nonfinite or "raise"  # a GradScaler has looked already
+            self.configure(replace(self._given, threads=most, on_nonfinite=policy), threads[1])
+            self._threads = threads
+        if self._is_wrapped or self._norm.spans_ranks:
+            self.follow_options()
+            call = self.tidy(call)
+        if self._norm.spans_ranks:  # always, so that a bad gradient stops all ranks or none
+            total = self._norm.total(self._active, call[1], self.measure)
+        if not self._active:
+            self.follow_options()
+            return None
+        return self.step(call, scale, False, total)
+
+    def start_all(self, groups: TorchGroups, state: TorchState) -> None:
+        """Give every parameter its state now, and not with its first gradient."""
+        for param in chain.from_iterable(map(_params_of, groups)):
+            if not state.get(param):
+                state[param] = {"step": 0}
+        self._state_keys = None
+        call = self._call(groups, state)
+        self.follow_options()
+        self.fit(call)
+
+    def follow_edits(self, groups: TorchGroups, state: TorchState) -> None:
+        """If an option has switched an array on, start it now, so that a state dict has it."""
+        for group in groups:
+            needed = {x.name for x in parse_group(group, self.groups.rule, self._given).rule.states}
+            for own in filter(None, map(state.get, group["params"])):
+                if needed - {key.removesuffix(codes_key("")) for key in own}:
+                    call = self._call(groups, state)
+                    self.follow_options()
+                    return self.fit(call)
+
+    def _call(self, groups: TorchGroups, state: TorchState) -> Call:
+        lists = list(map(_params_of, groups))
+        if len(lists) != len(self._lists) or not all(map(_are_same, lists, self._lists)):
+            self._state_keys = None
+            self.groups = _OpenGroups(groups, self.groups.rule, self._given)
+            self._norm = sharding.SharedNorm(list(chain(*lists)), self._partition)
+            self._lists = list(map(list, lists))
+        self.groups.entries = groups
+        # Hashing a tensor is a Python call, so the state is looked up by position.
+        if (
+            self._state_keys is None
+            or not _are_same(state, self._state_keys)
+            or any(grad is not None for grad in map(_grad_of, self._idle))
+        ):
+            self._find_active(state)
+        states, weights = list(state.values()), self._active
+        if self._places is not None:
+            states = [states[place] for place in self._places]
+        grads = list(map(_grad_of, weights))
+        return list(map(tensors.plain, weights)) if self._is_wrapped else weights, grads, [], states
+
+    def _find_active(self, state: TorchState) -> None:
+        self.unfit()
+        params = list(chain(*self._lists))
+        self._is_active = [x.grad is not None or bool(state.get(x)) for x in params]
+        self._active = list(compress(params, self._is_active))
+        self._idle = [x for x, active in zip(params, self._is_active, strict=True) if not active]
+        numbers = (number for number, own in enumerate(self._lists) for _ in own)
+        self._numbers = list(compress(numbers, self._is_active))  # of each active one's group
+        self._is_wrapped = any(map(tensors.is_wrapped, self._active))
+        for param in self._active:
+            state.setdefault(param, {})
+        by_param = {param: place for place, param in enumerate(state)}
+        places = [by_param[param] for param in self._active]
+        self._places = None if places == list(range(len(state))) else places
+        self._state_keys = list(state)
+
+    def tidy(self, call: Call) -> Call:
+        # In torch, SGD's momentum goes on moving the rows that a sparse gradient leaves out.
+        dense = [any(x.restarts_count for x in own.rule.states) for own in self.groups.options]
+        grads = [
+            tensors.gradient_of(param, grad, lazy_rows=not dense[number])
+            for param, grad, number in zip(self._active, call[1], self._numbers, strict=True)
+        ]
+        return call[0], grads, *call[2:]
+
+    def members(self, call: Call) -> list[Member]:
+        numbered = chain.from_iterable(map(_params_of, self._all_groups() or self.groups.entries))
+        ids = {param: number for number, param in enumerate(numbered)}
+        labels, members = compress(labels_of(self.groups.entries), self._is_active), []
+        for param, state, label, number in zip(
+            self._active, call[3], labels, self._numbers, strict=True
+        ):
+            holder = TensorHolder(param, state, label, self.groups.options[number])
+            holder.check(holder.read(state))
+            group = self.groups.groups[number]
+            members.append(Member(holder, group, ids[param], sharding.offset_of(param)))
+        return members
+
+    def counters_for(self, holders: Sequence[Holder]) -> Counters:
+        on_host = memory_of(holders[0].weights) is HOST
+        return super().counters_for(holders) if on_host else DeviceCounters(holders)

@@ -1,0 +1,118 @@
+"""State dicts: what goes into one, and how one from us or from torch is taken in."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import StateDict
+
+from fastopt.optim.groups import GroupOptions, parse_group, plain
+from fastopt.optim.settings import Settings
+from fastopt.rules import BUILTIN, Rule
+from fastopt.state.layout import FROM_WEIGHTS
+
+from . import sharding, tensors
+from .engine import TorchGroups, check_group, labels_of
+from .state import TensorHolder, codes_key
+
+
+def _members(
+    saved_groups: TorchGroups, groups: TorchGroups, rule: Rule, settings: Settings
+) -> Iterator[tuple[Any, Tensor, str, GroupOptions, dict[str, Any]]]:
+    """Each key of a state dict, its parameter, a label, and its saved group, checked and raw."""
+    labels = labels_of(groups)
+    for saved, own in zip(saved_groups, groups, strict=True):
+        options = parse_group(saved, rule, settings)
+        for key, param in zip(saved["params"], own["params"], strict=True):
+            yield key, param, next(labels), options, saved
+
+
+def _converted(holder: TensorHolder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A new dict, which has the caller's own keys too."""
+    holder.check(holder.read(given), loading=True)
+    holder.convert()
+    return {**holder.foreign_items(given), **holder.state}
+
+
+def export(
+    saved: StateDict, groups: TorchGroups, rule: Rule, settings: Settings, portable: bool
+) -> None:
+    """Edit what torch's `state_dict` made, whose dicts of state are still the live ones."""
+    for group in saved["param_groups"]:
+        for name in rule.hyperparameters.keys() & group.keys():
+            values = group[name] if isinstance(group[name], tuple | list) else [group[name]]
+            if any(isinstance(value, np.ndarray | np.generic) for value in values):
+                group[name] = plain(group[name])  # which `weights_only=True` can load
+        if portable:
+            group.pop("state_dtype", None)
+    for key, param, label, options, _ in _members(saved["param_groups"], groups, rule, settings):
+        if not (own := saved["state"].get(key)):
+            continue
+        # A resized parameter's average and low bits are outdated until its next step.
+        shapes = {name: tensors.plain(own[name]).shape for name in FROM_WEIGHTS if name in own}
+        outdated = [name for name, shape in shapes.items() if shape != tensors.plain(param).shape]
+        own = {name: value for name, value in own.items() if name not in outdated}
+        is_flat_shard = sharding.is_under_fsdp1(param)  # which gathers only what has its shape
+        if portable or (is_flat_shard and "block_order" in own):
+            wide = options._replace(storage=options.storage._replace(state_dtype=None))
+            own = _converted(TensorHolder(param, own, label, wide), own)
+        if "low_bits" in own and own["low_bits"].dtype == torch.int16:  # which gloo cannot send
+            bits = tensors.plain(own["low_bits"])
+            bits = bits.float() if is_flat_shard else bits.unsqueeze(-1).view(torch.uint8)
+            if isinstance(param, DTensor):
+                bits = sharding.distribute_state(bits, param, planes=0, per_row=False)
+            own["low_bits"] = bits
+        saved["state"][key] = own
+
+
+def _refuse_other_rules(saved: StateDict, rule: Rule) -> None:
+    """A group or a state may hold anything of the caller's own, so only a clear case is refused."""
+    needed = {x.name for x in fields(rule) if not x.kw_only}
+    options = {name for other in BUILTIN for name in other.option_names()} - {*rule.hyperparameters}
+    for group in saved["param_groups"]:
+        if (lacking := needed - group.keys()) and (foreign := options & group.keys()):
+            raise ValueError(
+                f"this state dict is not {rule.name}'s: a group has {sorted(foreign)}, "
+                f"and lacks {sorted(lacking)}"
+            )
+
+    def keys_of(rule: Rule) -> set[str]:
+        names = [state.name for state in rule.declared_states]
+        return {*names, *map(codes_key, names), *["mu_product"] * rule.keeps_product}
+
+    arrays = {key for other in BUILTIN for key in keys_of(other())} - keys_of(rule)
+    for own in saved["state"].values():
+        if isinstance(own, Mapping) and (foreign := arrays & own.keys()):
+            raise ValueError(f"this state dict is not {rule.name}'s: it has {sorted(foreign)}")
+
+
+def take_in(
+    saved: StateDict,
+    groups: TorchGroups,
+    live: Mapping[Tensor, Any],
+    rule: Rule,
+    settings: Settings,
+    fixed: list[str],
+) -> tuple[TorchGroups, dict[Any, Any]]:
+    """The groups and the state to use. Options that are `fixed`, or not saved, stay as they are."""
+    sizes = [[len(x["params"]) for x in each] for each in (saved["param_groups"], groups)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
+    _refuse_other_rules(saved, rule)
+    loaded = [
+        {**own, **{key: value for key, value in group.items() if key not in fixed}}
+        for group, own in zip(saved["param_groups"], groups, strict=True)
+    ]
+    for each in loaded:
+        check_group(each, settings)
+    state = dict(saved["state"])
+    for key, param, label, options, group in _members(loaded, groups, rule, settings):
+        if own := state.pop(key, None):
+            count = {"step": group["step"]} if "step" in group else {}  # where Apex keeps it
+            holder = TensorHolder(param, live.get(param, {}), label, options)
+            state[param] = _converted(holder, {**count, **own})
+    return loaded, state
