@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-slow test-c lint bench gpu clean
+.PHONY: demo test test-slow test-c lint stubs bench gpu clean
 
 demo: $(VENV)/installed-plot
 	$(BIN)/fastopt demo
@@ -25,6 +25,11 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Writes the optimizer classes out for editors, after a change to a rule's declaration.
+stubs: $(VENV)/installed-test
+	$(BIN)/python tests/stubs.py
 
 # Rewrites the table and the chart in docs/performance.md. Let nothing else run meanwhile.
 bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed

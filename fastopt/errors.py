@@ -23,6 +23,11 @@ class NonFiniteGradientError(FloatingPointError):
         super().__init__(parameter, applied, step, earlier)
         self.parameter, self.applied, self.step, self.earlier = parameter, applied, step, earlier
 
+    def detached(self) -> "NonFiniteGradientError":
+        """A copy to keep or to raise later. An error that a frame in its own traceback holds would
+        keep all those frames' arrays alive until the garbage collector runs."""
+        return NonFiniteGradientError(*self.args)
+
     def reported_later(self) -> "NonFiniteGradientError":
         return NonFiniteGradientError(self.parameter, True, self.step, self)
 

@@ -91,7 +91,9 @@ def test_the_wheel_is_abi3_and_complete(wheel):
         "_glue.abi3.so",
         "include/fastopt.h",
         "lib/libfastopt.a",
+        "optim/classes.pyi",
         "py.typed",
+        "torch/classes.pyi",
     }
     assert any(name.endswith("licenses/LICENSE") for name in names)
 

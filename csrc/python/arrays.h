@@ -150,7 +150,7 @@ static bool locate_tensor(const entry *e, PyObject *object, extent *bytes) {
         if (t.shape[axis] != e->shape[axis]) return false;
         size *= t.shape[axis];
     }
-    if (size && (!t.data || (size == 1 && is_negated(object)))) return false;
+    if (size && (is_freed(object, &t) || (size == 1 && is_negated(object)))) return false;
     for (int axis = 0; axis < e->ndim; axis++) {
         if (size && t.shape[axis] > 1 && t.strides[axis] * itemsize != e->strides[axis])
             return false;
@@ -206,6 +206,7 @@ static bool take_arrays(matcher *m, PyObject *const *lists, Py_ssize_t list_coun
         Py_ssize_t length = PyList_Size(lists[list]);
         if (length > m->entries + m->length - e) return false;
         for (Py_ssize_t i = 0; i < length; i++, e++) {
+            prefetch_ahead(lists[list], i, length);
             PyObject *object = PyList_GetItem(lists[list], i);
             bool absent = object == Py_None && e->flags & OPTIONAL;
             extent bytes = {0, 0};

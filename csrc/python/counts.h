@@ -50,7 +50,7 @@ static bool locate_scalar(count *c, PyObject *object) {
     dlpack_tensor t;
     if (!describe_tensor(object, ON_HOST, &t) || t.ndim || t.code != DLPACK_FLOAT) return false;
     c->scalar = t.data + t.byte_offset, c->type = t.bits == 32 ? NPY_FLOAT : NPY_DOUBLE;
-    return t.data && t.bits >= 32;
+    return t.bits >= 32 && !is_freed(object, &t);
 }
 
 static double value_of(const count *c) {
@@ -63,8 +63,11 @@ static PyObject *load_counts(PyObject *module, PyObject *const *args, Py_ssize_t
     mirror *m = PyCapsule_GetPointer(given == 2 ? args[0] : Py_None, NULL);
     if (!m) return NULL;
     if (!PyList_Check(args[1]) || PyList_Size(args[1]) != m->length) Py_RETURN_FALSE;
-    for (Py_ssize_t i = 0; i < m->length; i++)
+    for (Py_ssize_t i = 0; i < m->length; i++) {
+        prefetch_ahead(args[1], i, m->length);
         if (!locate_scalar(&m->counts[i], PyList_GetItem(args[1], i))) Py_RETURN_FALSE;
+        __builtin_prefetch(m->counts[i].scalar);
+    }
     for (count *c = m->counts; c < m->counts + m->length; c++) {
         double value = value_of(c);
         if (c->is_step ? !(value >= 0 && value < 0x1p62 && value == (double)(int64_t)value)

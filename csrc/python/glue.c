@@ -35,6 +35,26 @@ static PyObject *same_items(PyObject *module, PyObject *const *args, Py_ssize_t 
     return PyBool_FromLong(same);
 }
 
+/* values_of(dicts, keys) -> the values of a list's dicts, end to end, or None if their keys are not
+ * the very objects in `keys`. */
+static PyObject *values_of(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    (void)module;
+    if (given != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1])) Py_RETURN_NONE;
+    Py_ssize_t dicts = PyList_Size(args[0]), length = PyList_Size(args[1]), found = 0;
+    PyObject *values = PyList_New(length), *key, *value;
+    bool same = values;
+    for (Py_ssize_t i = 0; same && i < dicts; i++) {
+        PyObject *dict = PyList_GetItem(args[0], i);
+        same = PyDict_Check(dict);
+        for (Py_ssize_t at = 0; same && PyDict_Next(dict, &at, &key, &value); found++)
+            if ((same = found < length && key == PyList_GetItem(args[1], found)))
+                PyList_SetItem(values, found, Py_NewRef(value));
+    }
+    if (!values || (same && found == length)) return values;
+    Py_DECREF(values);
+    Py_RETURN_NONE;
+}
+
 #define FAST(function) \
     { #function, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL }
 
@@ -45,6 +65,7 @@ static PyMethodDef methods[] = {
     FAST(load_counts),
     FAST(count_around),
     FAST(same_items),
+    FAST(values_of),
     {NULL, NULL, 0, NULL},
 };
 

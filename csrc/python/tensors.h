@@ -56,6 +56,17 @@ static bool is_negated(PyObject *object) {
     return negated;
 }
 
+/* A tensor whose storage was freed lies at its offset from address 0. Few real ones lie that low. */
+static bool is_freed(PyObject *object, const dlpack_tensor *t) {
+    uintptr_t start = (uintptr_t)t->data + t->byte_offset;
+    if (start >> 40) return false;
+    PyObject *offset = PyObject_CallMethod(object, "storage_offset", NULL);
+    bool freed = !offset || PyLong_AsSize_t(offset) * (t->bits / 8u) == start;
+    Py_XDECREF(offset);
+    PyErr_Clear();
+    return freed;
+}
+
 /* Whether `object` is a plain tensor on `device`. If so, `out` describes it. */
 static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out) {
     PyObject *type = (PyObject *)Py_TYPE(object);
@@ -63,4 +74,16 @@ static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out) {
     if (exchange->describe(object, out) != 0) return PyErr_Clear(), false;
     return device == ON_HOST ? out->device_type == DLPACK_CPU
                              : out->device_type == DLPACK_CUDA && out->device_id == device;
+}
+
+/* After a backward pass a model's tensors are out of the cache, and waiting for each in turn costs
+ * more than reading it. So this asks for the items that a loop at `i` will reach soon: first for an
+ * object, and later for what its first word points to, which for a tensor is torch's own object. */
+static void prefetch_ahead(PyObject *list, Py_ssize_t i, Py_ssize_t length) {
+    if (i + 16 >= length) return;
+    __builtin_prefetch(PyList_GetItem(list, i + 16));
+    PyObject *soon = PyList_GetItem(list, i + 8), *type = (PyObject *)Py_TYPE(soon);
+    if (type != tensor_type && type != parameter_type) return;
+    uintptr_t inner = *(const uintptr_t *)(soon + 1);
+    for (uintptr_t line = 0; line < 4; line++) __builtin_prefetch((void *)(inner + 58 * line));
 }

@@ -116,7 +116,7 @@ class Sharded:
             try:
                 return engine.step((engine.sources, means, [], []), grad_scale, False, total)
             except NonFiniteGradientError as error:
-                return error.with_traceback(None)
+                return error.detached()
 
         with engine.lock:
             shared, present = zip(*on_all_ranks(comm, check), strict=True)
@@ -136,7 +136,7 @@ class Sharded:
                 if grad is not None:
                     grad.fill(0)
         if errors:
-            raise min(errors, key=lambda error: error.parameter is None)
+            raise min(errors, key=lambda error: error.parameter is None).detached()
         return outcomes[0]
 
     @contextmanager

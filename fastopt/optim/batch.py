@@ -1,7 +1,7 @@
 """The parameters in one memory, which one native call updates."""
 
 from collections.abc import Sequence
-from itertools import chain, compress
+from itertools import compress
 from operator import call as just_call
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from fastopt.dispatch.plans import Call
 from fastopt.dispatch.validate import Parameter
 from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
+from fastopt.system.extension import glue
 
 from .settings import Settings
 
@@ -86,9 +87,11 @@ class Batch:
         weights, grads, copies, states = call
         if not states:
             return call
-        if list(chain.from_iterable(map(dict.keys, states))) != self._keys:
-            return None
-        values = list(chain.from_iterable(map(dict.values, states)))
+        values = glue and glue.values_of(states, self._keys)
+        if values is None:
+            if [key for state in states for key in dict.keys(state)] != self._keys:
+                return None
+            values = [value for state in states for value in dict.values(state)]
         if self._has_counters and not self.counters.load(list(compress(values, self._is_counter))):
             return None
         arrays = list(compress(values, self._is_array))

@@ -42,7 +42,7 @@ class BucketedStep:
                 self.info = engine.step(call, *self._arguments, counted=not self._is_counted)
             except NonFiniteGradientError as error:
                 if self._error is None or self._error.parameter is None:
-                    self._error = error.with_traceback(None)
+                    self._error = error.detached()
             self._updated |= present
             self._is_counted = True
 
@@ -53,4 +53,4 @@ class BucketedStep:
 
     def raise_if_bad(self) -> None:
         if self._error:
-            raise type(self._error)(*self._error.args)  # a copy, which this step does not hold
+            raise self._error.detached()

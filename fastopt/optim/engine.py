@@ -157,9 +157,9 @@ class Engine(ABC):
             try:
                 info = batch.dispatcher.run(plan, extras, validated)
             except NonFiniteGradientError as error:
-                errors.append(error.with_traceback(None))  # which would hold this frame in a cycle
+                errors.append(error.detached())
         if errors:
-            raise errors.pop(0)
+            raise errors[0].detached()
         return info
 
     def fit(self, call: Call) -> None:

@@ -21,7 +21,7 @@ from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
 
 from . import openmp, sharding, tensors
-from .state import DeviceCounters, TensorHolder, codes_key
+from .state import DeviceCounters, TensorHolder, codes_key, new_state
 
 TorchGroups = list[dict[str, Any]]
 TorchState = dict[Tensor, dict[str, Any]]
@@ -150,8 +150,8 @@ class TorchEngine(Engine):
         numbers = (number for number, own in enumerate(self._lists) for _ in own)
         self._numbers = list(compress(numbers, self._is_active))  # of each active one's group
         self._is_wrapped = any(map(tensors.is_wrapped, self._active))
-        for param in self._active:
-            state.setdefault(param, {})
+        for param, number in zip(self._active, self._numbers, strict=True):
+            state.setdefault(param, new_state(self.groups.entries[number]))
         by_param = {param: place for place, param in enumerate(state)}
         places = [by_param[param] for param in self._active]
         self._places = None if places == list(range(len(state))) else places

@@ -30,6 +30,20 @@ def codes_key(name: str) -> str:
     return f"{name}_codes"
 
 
+class _Int8State(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        if codes_key(key) not in self:
+            raise KeyError(key)
+        raise KeyError(
+            f"{key} is kept as int8 codes, which cannot be sliced or edited in place. Assign a "
+            "tensor of values to it, read portable_state_dict(), or use another state_dtype"
+        )
+
+
+def new_state(group: Mapping[str, Any]) -> dict[str, Any]:
+    return _Int8State() if group.get("state_dtype") == "int8" else {}
+
+
 class TensorHolder(Holder):
     def __init__(self, param: Tensor, state: dict[str, Any], label: str, options: GroupOptions):
         super().__init__(

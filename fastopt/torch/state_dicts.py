@@ -17,7 +17,7 @@ from fastopt.state.layout import FROM_WEIGHTS
 
 from . import sharding, tensors
 from .engine import TorchGroups, check_group, labels_of
-from .state import TensorHolder, codes_key
+from .state import TensorHolder, codes_key, new_state
 
 
 def _members(
@@ -109,10 +109,14 @@ def take_in(
     ]
     for each in loaded:
         check_group(each, settings)
-    state = dict(saved["state"])
+    state, counted_in = dict(saved["state"]), TorchGroups()
     for key, param, label, options, group in _members(loaded, groups, rule, settings):
         if own := state.pop(key, None):
-            count = {"step": group["step"]} if "step" in group else {}  # where Apex keeps it
+            if "step" in group and "step" not in own:  # as Apex's optimizers count
+                own, counted_in = {**own, "step": group["step"]}, [*counted_in, group]
             holder = TensorHolder(param, live.get(param, {}), label, options)
-            state[param] = _converted(holder, {**count, **own})
+            state[param] = new_state(group)
+            state[param].update(_converted(holder, own))
+    for group in counted_in:
+        group.pop("step", None)
     return loaded, state

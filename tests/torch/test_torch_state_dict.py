@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import saved_state_dicts
 import torch
 from table import each
 from torch_cases import (
@@ -16,6 +17,7 @@ from torch_cases import (
     through_a_file,
 )
 
+import fastopt.torch
 from fastopt.torch import Adam, NAdam
 
 
@@ -132,3 +134,59 @@ def test_load_hooks_see_the_state():
     opt.register_load_state_dict_post_hook(lambda own: seen.append(len(own.state)))
     opt.load_state_dict(opt.state_dict())
     assert seen == [5, 5]
+
+
+@pytest.mark.parametrize("name", saved_state_dicts.RUNS)
+def test_the_first_releases_state_dicts_load_and_go_on(name):
+    saved = torch.load(saved_state_dicts.FOLDER / f"{name}.pt", weights_only=True)
+    opt = saved_state_dicts.build(name)
+    torch._foreach_copy_(opt.param_groups[0]["params"], saved["weights"])
+    opt.load_state_dict(saved["optimizer"])
+    later = saved_state_dicts.train(opt, range(4, 7))
+    torch.testing.assert_close(later, saved["later"], rtol=0, atol=0)
+
+
+def test_a_count_that_the_group_keeps_is_taken_and_none_at_all_is_refused():
+    ours, theirs = both("Adam", {"lr": 0.1})
+    run(ours, theirs, steps=[0])
+    for state in theirs.state.values():
+        state["step"].fill_(50_000)
+    saved = through_a_file(theirs.state_dict())
+    for state in saved["state"].values():
+        del state["step"]
+    with pytest.raises(ValueError, match="lacks Adam's step"):
+        ours.load_state_dict(saved)
+    saved["param_groups"][0]["step"] = 50_000
+    ours.load_state_dict(saved)
+    run(ours, theirs, steps=[1])
+    assert_close(ours, theirs)
+    assert "step" not in ours.param_groups[0]  # where it would soon be out of date
+
+
+# These keep the same arrays with the same meaning, so their state passes between them.
+SAME_STATE = {"Adam", "AdamW", "RAdam"}
+
+
+@pytest.mark.parametrize("source", [rule.__name__ for rule in fastopt.rules.BUILTIN])
+def test_another_rules_state_dict_is_refused_by_name(source):
+    opt = getattr(torch.optim, source, getattr(fastopt.torch, source))(parameters())
+    run(opt, steps=[0])
+    for rule in fastopt.rules.BUILTIN:
+        name = rule.__name__
+        if name != source and not {name, source} <= SAME_STATE:
+            with pytest.raises(ValueError, match=f"{name}'s"):
+                getattr(fastopt.torch, name)(parameters()).load_state_dict(opt.state_dict())
+
+
+def test_state_that_was_cast_loads_whole_or_is_refused():
+    options = {"state_dtype": "int8"}
+    opt, resumed = (Adam(parameters(torch.bfloat16), **options) for _ in range(2))
+    run(opt, resumed, steps=range(2))
+    saved = opt.state_dict()
+    for state in saved["state"].values():  # as torch's own load_state_dict does
+        state.update({k: x.bfloat16() for k, x in state.items() if torch.is_tensor(x) and x.ndim})
+    resumed.load_state_dict(saved)
+    assert_same_bits(opt, resumed)
+    saved["state"][0]["low_bits"] = next(iter(opt.state.values()))["low_bits"].bfloat16()
+    with pytest.raises(TypeError, match=r"low_bits .* was cast to torch\.bfloat16"):
+        resumed.load_state_dict(saved)

@@ -4,6 +4,7 @@ import copy
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -245,6 +247,42 @@ def check_int8_state_is_refused_under_other_shards(folder):
     assert (moment.shape, moment.dtype) == ((7, 40), torch.float32)
     wanted = 0.1 * whole(model[0].weight.grad)
     torch.testing.assert_close(whole(moment), wanted, rtol=0.13, atol=1e-6)
+
+
+def check_a_flattened_state_dict_takes_narrow_formats(folder):
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    models = [sharded_network(torch.bfloat16) for _ in range(2)]
+    first, second = (AdamW(x.parameters(), lr=0.1, state_dtype="int8") for x in models)
+    train(models[0], first, range(2))
+    saved = copy.deepcopy(get_state_dict(models[0], first, options=flat))
+    set_state_dict(
+        models[1], second, model_state_dict=saved[0], optim_state_dict=saved[1], options=flat
+    )
+    for model, opt in zip(models, (first, second), strict=True):
+        train(model, opt, range(2, 4))
+    torch.testing.assert_close(*map(weights, models), rtol=0, atol=0)
+
+
+def check_fsdp1_gathers_and_scatters_narrow_formats(folder):
+    def build(use_orig_params, **options):
+        cpu = torch.device("cpu")
+        model = FSDP(network(torch.bfloat16), device_id=cpu, use_orig_params=use_orig_params)
+        return model, AdamW(model.parameters(), lr=0.01, ema_decay=0.9, **options)
+
+    for use_orig_params in (False, True):
+        for state_dtype in (None, "bfloat16", "int8"):
+            first, second = (build(use_orig_params, state_dtype=state_dtype) for _ in range(2))
+            train(*first, range(2))
+            # FSDP1 reuses a buffer, and relies on `cpu()` to copy out of it as from a GPU.
+            with mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone):
+                saved = FSDP.optim_state_dict(*first)
+            assert saved["state"]["0.weight"]["exp_avg"].shape == (7, 40)
+            second[0].load_state_dict(first[0].state_dict())
+            second[1].load_state_dict(FSDP.optim_state_dict_to_load(*second, saved))
+            loaded = [list(opt.state_dict()["state"].values()) for _, opt in (first, second)]
+            torch.testing.assert_close(*loaded, rtol=0.13 * (state_dtype == "int8"), atol=0)
+            train(*second, [2])
+            assert second[1].last_step.step == 3
 
 
 if __name__ == "__main__":
