@@ -56,8 +56,9 @@ def export(
         shapes = {name: tensors.plain(own[name]).shape for name in FROM_WEIGHTS if name in own}
         outdated = [name for name, shape in shapes.items() if shape != tensors.plain(param).shape]
         own = {name: value for name, value in own.items() if name not in outdated}
-        is_flat_shard = sharding.is_under_fsdp1(param)  # which gathers only what has its shape
-        if portable or (is_flat_shard and "block_order" in own):
+        # FSDP1 gathers only arrays of the parameter's shape, and all of one dtype.
+        is_flat_shard = sharding.is_under_fsdp1(param)
+        if portable or (is_flat_shard and options.storage.state_dtype):
             wide = options._replace(storage=options.storage._replace(state_dtype=None))
             own = _converted(TensorHolder(param, own, label, wide), own)
         if "low_bits" in own and own["low_bits"].dtype == torch.int16:  # which gloo cannot send
