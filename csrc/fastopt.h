@@ -36,6 +36,7 @@ extern "C" {
 
 #define FASTOPT_ABI_VERSION 1
 #define FASTOPT_MAX_STATES 4    /* state arrays per parameter */
+#define FASTOPT_SLOTS 8         /* hyperparameters of one rule that have no field of their own */
 #define FASTOPT_BLOCK 128       /* elements that share one scale in int8 state */
 #define FASTOPT_MAX_WINDOW 1024 /* AdaDec */
 #define FASTOPT_MAX_THREADS 256
@@ -68,6 +69,7 @@ enum fastopt_dtype {
     FASTOPT_INT8 /* state only: one code per element and one float scale per block */
 };
 
+/* fastopt_kind_named finds every rule, those that are not listed here included. */
 enum fastopt_kind {
     FASTOPT_SGD,
     FASTOPT_ADAGRAD,
@@ -82,9 +84,13 @@ enum fastopt_kind {
     FASTOPT_LION
 };
 
-/* Hyperparameters, under torch.optim's names. Start from fastopt_default_rule. They may change
- * between steps, except those that decide which state exists: momentum to or from zero, centered,
- * amsgrad, rowwise, window, and ema_decay to or from zero. */
+/* Hyperparameters, under torch.optim's names. Start from fastopt_default_rule, then set fields or
+ * call fastopt_set_hyperparameter. They may change between steps, except those that decide which
+ * state exists: momentum to or from zero, centered, amsgrad, rowwise, window, and ema_decay to or
+ * from zero.
+ *
+ * The two state calls require the usual ranges, such as lr >= 0. A step accepts any finite value
+ * for which the rule's formula is defined, because schedulers overshoot. */
 typedef struct fastopt_rule {
     int32_t kind;   /* enum fastopt_kind */
     int32_t window; /* AdaDec */
@@ -103,13 +109,13 @@ typedef struct fastopt_rule {
     double ema_decay;                 /* for parameters that have an `ema` array */
     bool maximize;
     bool decoupled_weight_decay;
-    bool nesterov;          /* SGD */
-    bool averaged_momentum; /* SGD: m = momentum m + (1 - momentum) g */
-    bool eps_inside_sqrt;   /* Adagrad, RMSprop, Adam, AdamW */
-    bool rowwise;           /* Adagrad: one accumulator per row */
-    bool centered;          /* RMSprop */
-    bool amsgrad;           /* Adam, AdamW */
-    uint64_t reserved[8];
+    bool nesterov;               /* SGD */
+    bool averaged_momentum;      /* SGD: m = momentum m + (1 - momentum) g */
+    bool eps_inside_sqrt;        /* Adagrad, RMSprop, Adam, AdamW */
+    bool rowwise;                /* Adagrad: one accumulator per row */
+    bool centered;               /* RMSprop */
+    bool amsgrad;                /* Adam, AdamW */
+    double slots[FASTOPT_SLOTS]; /* the rule's other hyperparameters: reach them by name */
 } fastopt_rule;
 
 /* A parameter's own count of steps. All zero before the first. */
@@ -132,7 +138,7 @@ typedef struct fastopt_param {
      * names in any order. Duplicates are summed first, in order. Other rows keep their bits. */
     const int64_t *rows;
     int64_t row_count; /* below 2^31 */
-    int64_t row_width; /* also needed by row-wise Adagrad */
+    int64_t row_width; /* also needed by a rule that has state for each row */
 
     /* Stochastic rounding depends on these. Give each parameter its own id, and a shard the index
      * of its first element in the whole (a multiple of FASTOPT_BLOCK keeps int8 blocks the same).
@@ -203,14 +209,25 @@ FASTOPT_API const char *fastopt_status_message(int32_t status);
 /* torch.optim's defaults. An unknown kind gives a rule that every call refuses. */
 FASTOPT_API fastopt_rule fastopt_default_rule(int32_t kind);
 
+/* The kind of the rule with this Python class name, such as "AdamW"; or -1. */
+FASTOPT_API int32_t fastopt_kind_named(const char *name);
+
+/* Any hyperparameter of a rule by its name, such as "beta1". A flag is 0 or 1. A name that the rule
+ * lacks gives FASTOPT_BAD_RULE, and a value that a step would refuse FASTOPT_BAD_HYPERPARAMETER. */
+FASTOPT_API fastopt_status fastopt_set_hyperparameter(fastopt_rule *rule, const char *name,
+                                                      double value);
+FASTOPT_API fastopt_status fastopt_get_hyperparameter(const fastopt_rule *rule, const char *name,
+                                                      double *value);
+
 /* Bytes that fastopt_state_init needs. Reads the rule, size, row_width and weight_dtype.
  * `storage` may be NULL. */
 FASTOPT_API fastopt_status fastopt_state_size(const fastopt_param *param,
                                               const fastopt_storage *storage, size_t *bytes);
 
 /* Lays fresh state out in `memory` (8-byte aligned; 64 is faster) and points `param` at it. The
- * average, kept if ema_decay is above zero, starts from the weights. The memory holds no pointers:
- * to checkpoint, write it out; to resume, call this and then read it back. */
+ * average, kept if ema_decay is above zero, starts from the weights, as some rules' state does. The
+ * memory holds no pointers: to checkpoint, write it out; to resume, call this and then read it
+ * back. */
 FASTOPT_API fastopt_status fastopt_state_init(fastopt_param *param, const fastopt_storage *storage,
                                               void *memory);
 

@@ -2,11 +2,10 @@
  */
 #pragma once
 
-#include <float.h>
 #include <math.h>
 #include <string.h>
 
-#include "fastopt.h"
+#include "traits.h"
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || \
     defined(__RECIPROCAL_MATH__)
@@ -39,25 +38,37 @@ INLINE int wide_dtype(const fastopt_param *param) {
     return param->weight_dtype == FASTOPT_FLOAT64 ? FASTOPT_FLOAT64 : FASTOPT_FLOAT32;
 }
 
-/* The state arrays that a rule keeps under its present options. */
-typedef struct {
-    int count;
-    bool is_signed[FASTOPT_MAX_STATES];
-    uint8_t min_bytes; /* 2 keeps them out of int8, and 4 keeps them wide */
-} state_layout;
+/* `bytes` is a multiple of 8. */
+INLINE bool all_zero(const void *memory, size_t bytes) {
+    uint64_t any = 0, word;
+#pragma GCC unroll 16
+    for (size_t i = 0; i < bytes; i += sizeof word) {
+        memcpy(&word, (const char *)memory + i, sizeof word);
+        any |= word;
+    }
+    return any == 0;
+}
 
-/* The g^2 that the loop hands a rule. */
-typedef enum { OWN_SQUARE, WINDOW_SUM, ROW_MEAN } statistic;
+INLINE double read_place(const fastopt_rule *rule, place at) {
+    const void *member = (const char *)rule + at.offset;
+    if (at.size == sizeof(double)) return *(const double *)member;
+    return at.size == sizeof(int32_t) ? *(const int32_t *)member : *(const bool *)member;
+}
 
-typedef struct {
-    fastopt_rule defaults;
-    fastopt_rule optional; /* nonzero in the options that it takes whose default is zero */
-    state_layout (*layout)(const fastopt_rule *rule);
-    int fewest_states, most_states;
-    statistic optional_statistic;
-    /* The clock's mu_product after the next step, for rules that keep one. */
-    double (*next_product)(const fastopt_rule *rule, fastopt_clock clock);
-} rule_traits;
+INLINE rule_needs needs_of(const rule_traits *traits, const fastopt_rule *rule) {
+    if (traits->needs) return traits->needs(rule);
+    return (rule_needs){.state_count = traits->state_count, .reductions = traits->reductions};
+}
+
+INLINE bool walks_rows(rule_needs needs) { return needs.reductions & ROW_MEAN; }
+
+/* State for a row, or that starts as the weights, is wide. Rows would cut through int8's blocks. */
+INLINE size_t min_bytes_of(const state_array *state, rule_needs needs) {
+    if (state->starts_as_weights || (state->per_row && walks_rows(needs))) return 4;
+    size_t declared = state->min_bytes > needs.min_bytes ? state->min_bytes : needs.min_bytes;
+    bool rules_out_int8 = walks_rows(needs) || (state->is_signed && state->starts_as.size);
+    return rules_out_int8 && declared < 2 ? 2 : declared;
+}
 
 /* A sparse gradient's distinct rows. Both arrays hold positions in `rows`. */
 typedef struct {
@@ -66,12 +77,12 @@ typedef struct {
     int32_t *next;  /* by position: where the same row comes again, or 0 */
 } distinct_rows;
 
-/* Part of a parameter: elements, or rows where the gradient is sparse or the rule row-wise. */
+/* Part of a parameter: elements, or rows where the gradient is sparse or the rule walks rows. */
 typedef struct {
     const fastopt_param *param;
     const distinct_rows *rows; /* NULL when dense */
     int64_t begin, end;
-} span;
+} slice;
 
 /* What one step does to every gradient. */
 typedef struct {
@@ -99,15 +110,16 @@ typedef struct {
     const fastopt_rule *rule; /* NULL when empty */
     fastopt_clock clock;
     int dtype;
+    rule_needs needs;
     double constants[24];
 } preparation_cache;
 
 /* One instruction set's code for one arithmetic type. */
 typedef struct {
     /* Returns whether the guard held any element back. */
-    bool (*update)(const span *span, const step_extras *extras, preparation_cache *cache);
-    square_sum (*measure)(const span *span);
-    void (*start_average)(const fastopt_param *param);
+    bool (*update)(const slice *slice, const step_extras *extras, preparation_cache *cache);
+    square_sum (*measure)(const slice *slice);
+    void (*widen_weights)(const fastopt_param *param, void *copy);
     const rule_traits *const *rules; /* by kind */
     int rule_count;
 } kernel_set;
@@ -116,12 +128,16 @@ typedef struct {
 const kernel_set *fastopt_kernels(int dtype);
 const rule_traits *fastopt_traits(int32_t kind); /* NULL if unknown */
 
-/* validate.c */
+/* hyperparameters.c */
+fastopt_status fastopt_check_rule(const fastopt_rule *rule, bool at_step);
+
+/* validate.c. fastopt_check_params also gathers the `reductions` of all the rules. */
 fastopt_status fastopt_check_description(const fastopt_param *param);
 fastopt_status fastopt_check_options(const fastopt_options *options);
 fastopt_status fastopt_check_gradients(const fastopt_param *params, int64_t count,
                                        int64_t *culprit);
-fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count, int64_t *culprit);
+fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count, int64_t *culprit,
+                                    int *reductions);
 
 /* rows.c: one entry per parameter in one block to free(), or NULL when no gradient is sparse. */
 fastopt_status fastopt_find_distinct_rows(const fastopt_param *params, int64_t count,

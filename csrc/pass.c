@@ -10,7 +10,7 @@ enum {
 
 /* A parameter's work, in the units that it is cut between: chunks of elements, or rows. */
 typedef struct {
-    int64_t length; /* in a span's terms */
+    int64_t length; /* in a slice's terms */
     int64_t unit, unit_cost;
 } extent;
 
@@ -27,8 +27,8 @@ typedef struct {
 
 typedef struct {
     const call *call;
-    bool by_rule;
-    span_visitor visit;
+    bool whole_rows;
+    slice_visitor visit;
     void *context;
     int threads;
     position start[MAX_TASKS + 1];
@@ -40,7 +40,8 @@ INLINE extent extent_of(const pass *pass, int64_t index) {
     if (!p->grad || p->size == 0) return (extent){0, 1, 1};
     if (p->sparse)
         return (extent){pass->call->rows[index].count, 1, p->row_width + SPARSE_ROW_COST};
-    if (pass->by_rule && p->rule->rowwise) return (extent){p->size / p->row_width, 1, p->row_width};
+    if (pass->whole_rows && walks_rows(needs_of(fastopt_traits(p->rule->kind), p->rule)))
+        return (extent){p->size / p->row_width, 1, p->row_width};
     return (extent){p->size, NORM_CHUNK, 1};
 }
 
@@ -70,9 +71,9 @@ static void run_task(const pass *pass, int task, preparation_cache *cache) {
     const call *call = pass->call;
     position from = pass->start[task], to = pass->start[task + 1];
     for (int64_t i = from.param; i < to.param + (to.at > 0); i++) {
-        span s = {.param = &call->params[i],
-                  .begin = i == from.param ? from.at : 0,
-                  .end = i == to.param ? to.at : extent_of(pass, i).length};
+        slice s = {.param = &call->params[i],
+                   .begin = i == from.param ? from.at : 0,
+                   .end = i == to.param ? to.at : extent_of(pass, i).length};
         if (s.begin == s.end) continue;
         if (s.param->sparse) s.rows = &call->rows[i];
         pass->visit(pass->context, task, &s, cache);
@@ -94,11 +95,11 @@ static void work(void *job, int32_t thread) {
     swap_float_mode(host);
 }
 
-void fastopt_run_pass(const call *call, bool by_rule, uint64_t host_float_mode, span_visitor visit,
-                      void *context) {
+void fastopt_run_pass(const call *call, bool whole_rows, uint64_t host_float_mode,
+                      slice_visitor visit, void *context) {
     pass pass; /* mostly unused by a small step, so left uninitialised */
     pass.call = call;
-    pass.by_rule = by_rule;
+    pass.whole_rows = whole_rows;
     pass.visit = visit;
     pass.context = context;
     int tasks = cut_into_tasks(&pass);

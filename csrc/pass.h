@@ -12,12 +12,15 @@ typedef struct {
     int64_t count;
     const distinct_rows *rows; /* by parameter; NULL if none is sparse */
     const fastopt_options *options;
+    int reductions; /* those of all the parameters' rules */
 } call;
 
-/* `cache` belongs to the thread, and a task's spans come in order. */
-typedef void (*span_visitor)(void *context, int task, const span *span, preparation_cache *cache);
+/* `cache` belongs to the thread, and a task's slices come in order. */
+typedef void (*slice_visitor)(void *context, int task, const slice *slice,
+                              preparation_cache *cache);
 
 /* Tasks depend on the parameters' sizes alone, so sums taken per task are the same for any number
- * of threads. `by_rule` cuts row-wise parameters between rows. Expects the kernels' float mode. */
-void fastopt_run_pass(const call *call, bool by_rule, uint64_t host_float_mode, span_visitor visit,
-                      void *context);
+ * of threads. `whole_rows` cuts only between rows where a rule walks rows. Expects the kernels'
+ * float mode. */
+void fastopt_run_pass(const call *call, bool whole_rows, uint64_t host_float_mode,
+                      slice_visitor visit, void *context);

@@ -1,12 +1,5 @@
-/* Default rules, and the sizing and initialising of state. */
+/* The sizing and initialising of state. */
 #include "float_mode.h"
-
-fastopt_rule fastopt_default_rule(int32_t kind) {
-    const rule_traits *traits = fastopt_traits(kind);
-    fastopt_rule rule = traits ? traits->defaults : (fastopt_rule){0};
-    rule.kind = kind;
-    return rule;
-}
 
 /* Hands out arrays from one block, or only counts their bytes while `memory` is NULL. */
 typedef struct {
@@ -21,49 +14,79 @@ static void *take(arena *a, int64_t count, size_t element_size) {
     return array;
 }
 
-static int64_t state_length(const fastopt_param *p) {
-    return p->rule->rowwise && p->size > 0 ? p->size / p->row_width : p->size;
+static int64_t state_length(const fastopt_param *p, const state_array *state, rule_needs needs) {
+    return state->per_row && walks_rows(needs) && p->size > 0 ? p->size / p->row_width : p->size;
+}
+
+/* The type that was asked for, or else the narrowest that has enough bytes. */
+static int state_dtype(int asked, int wide, size_t min_bytes) {
+    if (dtype_size(asked) >= min_bytes) return asked;
+    return min_bytes <= dtype_size(FASTOPT_BFLOAT16) ? FASTOPT_BFLOAT16 : wide;
 }
 
 static void lay_out(fastopt_param *p, fastopt_storage storage, arena *a) {
     const fastopt_rule *rule = p->rule;
-    state_layout layout = fastopt_traits(rule->kind)->layout(rule);
-    int wide = wide_dtype(p);
-    int dtype = storage.state_dtype ? storage.state_dtype : wide;
-    if (dtype_size(dtype) < layout.min_bytes)
-        dtype = layout.min_bytes <= dtype_size(FASTOPT_BFLOAT16) ? FASTOPT_BFLOAT16 : wide;
+    const rule_traits *traits = fastopt_traits(rule->kind);
+    rule_needs needs = needs_of(traits, rule);
+    int wide = wide_dtype(p), asked = storage.state_dtype ? storage.state_dtype : wide;
+    int dtype = asked; /* unused entries repeat the last one */
     p->clock = take(a, 1, sizeof *p->clock);
     for (int s = 0; s < FASTOPT_MAX_STATES; s++) {
-        bool used = s < layout.count, coded = used && dtype == FASTOPT_INT8;
+        const state_array *state = &traits->states[s];
+        bool used = s < needs.state_count;
+        if (used) dtype = state_dtype(asked, wide, min_bytes_of(state, needs));
+        bool coded = used && dtype == FASTOPT_INT8;
         p->state_dtype[s] = (uint8_t)dtype;
-        p->state[s] = used ? take(a, state_length(p), dtype_size(dtype)) : NULL;
+        p->state[s] = used ? take(a, state_length(p, state, needs), dtype_size(dtype)) : NULL;
         p->scales[s] = coded ? take(a, divide_up(p->size, FASTOPT_BLOCK), sizeof(float)) : NULL;
     }
     bool has_low_bits = dtype_size(p->weight_dtype) == 2 && !storage.stochastic_rounding;
-    p->history = rule->window > 1 ? take(a, p->size * (rule->window - 1), dtype_size(wide)) : NULL;
+    p->history =
+        needs.earlier_steps ? take(a, p->size * needs.earlier_steps, dtype_size(wide)) : NULL;
     p->low_bits = has_low_bits ? take(a, p->size, sizeof *p->low_bits) : NULL;
     p->ema = rule->ema_decay > 0 ? take(a, p->size, dtype_size(wide)) : NULL;
 }
 
-/* Sets Adagrad's accumulator to the initial value, rounded to nearest. */
-static void fill_accumulator(const fastopt_param *p) {
-    double value = p->rule->initial_accumulator_value;
+/* Sets the `length` values of state array `s` to one that is rounded to nearest. */
+static void fill_state(const fastopt_param *p, int s, int64_t length, double value) {
     float single = (float)value;
     uint32_t bits;
     memcpy(&bits, &single, sizeof bits);
     uint16_t half = (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
     uint32_t scale = (bits + 0x80000) & ~0xFFFFFu; /* which code 0 stands for */
 
-    int dtype = p->state_dtype[0];
+    int dtype = p->state_dtype[s];
     bool coded = dtype == FASTOPT_INT8;
     const void *const patterns[] = {[FASTOPT_FLOAT32] = &single,
                                     [FASTOPT_FLOAT64] = &value,
                                     [FASTOPT_BFLOAT16] = &half,
                                     [FASTOPT_INT8] = &scale};
-    char *array = coded ? (void *)p->scales[0] : p->state[0];
+    char *array = coded ? (void *)p->scales[s] : p->state[s];
     size_t size = coded ? sizeof scale : dtype_size(dtype);
-    int64_t length = coded ? divide_up(p->size, FASTOPT_BLOCK) : state_length(p);
+    if (coded) length = divide_up(length, FASTOPT_BLOCK);
     for (int64_t i = 0; i < length; i++) memcpy(array + (size_t)i * size, patterns[dtype], size);
+}
+
+static bool starts_from_weights(const fastopt_rule *rule) {
+    const rule_traits *traits = fastopt_traits(rule->kind);
+    bool any = rule->ema_decay > 0;
+    for (int s = 0; s < needs_of(traits, rule).state_count; s++)
+        any |= traits->states[s].starts_as_weights;
+    return any;
+}
+
+/* Gives their first values to the arrays that do not start as zero. */
+static void start_state(const fastopt_param *p) {
+    const kernel_set *kernels = fastopt_kernels(p->weight_dtype);
+    const rule_traits *traits = fastopt_traits(p->rule->kind);
+    rule_needs needs = needs_of(traits, p->rule);
+    for (int s = 0; s < needs.state_count; s++) {
+        const state_array *state = &traits->states[s];
+        double value = state->starts_as.size ? read_place(p->rule, state->starts_as) : 0;
+        if (value != 0) fill_state(p, s, state_length(p, state, needs), value);
+        if (state->starts_as_weights) kernels->widen_weights(p, p->state[s]);
+    }
+    if (p->ema) kernels->widen_weights(p, p->ema);
 }
 
 /* This and `initialise` are not inlined, so that no comparison moves outside the float mode. */
@@ -86,15 +109,13 @@ NOINLINE fastopt_status initialise(fastopt_param *param, fastopt_storage storage
     size_t bytes;
     fastopt_status status = count_bytes(param, storage, &bytes);
     if (status) return status;
-    if (!memory || (param->rule->ema_decay > 0 && param->size > 0 && !param->weights))
+    if (!memory || (starts_from_weights(param->rule) && param->size > 0 && !param->weights))
         return FASTOPT_NULL_POINTER;
     if ((uintptr_t)memory % sizeof(double)) return FASTOPT_BAD_ALIGNMENT;
 
     memset(memory, 0, bytes);
     lay_out(param, storage, &(arena){memory, 0});
-    if (param->rule->kind == FASTOPT_ADAGRAD && param->rule->initial_accumulator_value > 0)
-        fill_accumulator(param);
-    if (param->ema) fastopt_kernels(param->weight_dtype)->start_average(param);
+    start_state(param);
     return FASTOPT_OK;
 }
 

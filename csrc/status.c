@@ -9,9 +9,9 @@ const char *fastopt_status_message(int32_t status) {
             "a gradient is NaN, infinite, or large enough to overflow the state",
         [FASTOPT_NULL_POINTER] =
             "a required pointer is NULL: the rule, weights, clock, rows or state",
-        [FASTOPT_BAD_RULE] = "the rule's kind is unknown, or it has an option of another kind",
+        [FASTOPT_BAD_RULE] = "the rule's kind is unknown, or lacks a hyperparameter that was given",
         [FASTOPT_BAD_HYPERPARAMETER] =
-            "a hyperparameter is negative, NaN, out of its range, or at odds with another",
+            "a hyperparameter is not finite, out of its range, or at odds with another",
         [FASTOPT_BAD_OPTION] = "an option is negative or NaN, or grad_scale is infinite",
         [FASTOPT_BAD_SIZE] =
             "a size or count is out of range, or row_width does not divide the size",

@@ -25,13 +25,30 @@ typedef struct {
     real *state[FASTOPT_MAX_STATES];
     real *history; /* WINDOW_SUM: `planes` arrays, `plane_size` apart */
     int64_t planes, plane_size;
-    real row_mean, row_state; /* ROW_MEAN: the row's new state is stored at state[0] */
+    /* ROW_MEAN: a per-row array's value before the step. `state` points at that row's place. */
+    real row_mean, row_state[FASTOPT_MAX_STATES];
 } operands;
 
+/* What a loop is compiled for. */
 typedef struct {
-    int state_count;
-    statistic statistic;
+    uint8_t state_count, reductions;
+    uint8_t row_states; /* a bit for each array that has one value per row */
+    bool returns_weight;
 } loop_shape;
+
+INLINE loop_shape shape_of(const rule_traits *traits, int state_count, int reductions) {
+    int row_states = 0;
+#pragma GCC unroll 4
+    for (int s = 0; s < FASTOPT_MAX_STATES; s++)
+        if (reductions & ROW_MEAN && s < state_count && traits->states[s].per_row)
+            row_states |= 1 << s;
+    return (loop_shape){(uint8_t)state_count, (uint8_t)reductions, (uint8_t)row_states,
+                        traits->returns_weight};
+}
+
+INLINE bool is_per_row(loop_shape shape, int s) { return shape.row_states >> s & 1; }
+
+#define EACH_STATE(s, shape) _Pragma("GCC unroll 4") for (int s = 0; s < (shape).state_count; s++)
 
 typedef vec (*element_rule)(const void *constants, element *e);
 
@@ -64,46 +81,57 @@ INLINE void shift_window(const operands *x, vec newer, bitvec held, int64_t i, i
     }
 }
 
+INLINE vec old_state(loop_shape shape, const operands *x, int s, int64_t i, int64_t left) {
+    return is_per_row(shape, s) ? splat(x->row_state[s]) : load_real(x->state[s] + i, left);
+}
+
 /* Updates the vector at `i`. Returns whether the guard held any of its lanes back. */
 INLINE bool update_vector(element_rule rule, loop_shape shape, const step_constants *k,
                           const operands *x, int64_t i, int64_t left) {
-    bool by_row = shape.statistic == ROW_MEAN;
-    vec weight = load_real(x->weights + i, left);
+    vec weight = load_real(x->weights + i, left), decayed = weight * k->decay;
     vec g = condition(k->gradient, load_real(x->grad + i, left), weight);
-    element e = {
-        .g = g, .g2 = by_row ? splat(x->row_mean) : g * g, .state_count = shape.state_count};
-    if (shape.statistic == WINDOW_SUM) e.g2 = window_sum(x, e.g2, i, left);
-    for (int s = 0; s < shape.state_count; s++)
-        e.state[s] = by_row ? splat(x->row_state) : load_real(x->state[s] + i, left);
+    element e = {.weight = shape.returns_weight ? decayed : weight,
+                 .g = g,
+                 .g2 = shape.reductions & ROW_MEAN ? splat(x->row_mean) : g * g,
+                 .state_count = shape.state_count};
+    if (shape.reductions & WINDOW_SUM) e.g2 = window_sum(x, e.g2, i, left);
+    EACH_STATE (s, shape) e.state[s] = old_state(shape, x, s, i, left);
 
-    vec moved = weight * k->decay - rule(k->rule, &e);
+    vec result = rule(k->rule, &e);
+    vec moved = shape.returns_weight ? result : decayed - result;
 
-    /* A cheap sign that something may be out of range, before the exact test. */
-    vec squares = moved * moved;
-    for (int s = 0; s < shape.state_count; s++) squares = add_square(squares, e.state[s]);
+    /* A cheap sign that something may be out of range, before the exact test. A rule that returns
+     * the weight may have clamped a bad gradient out of sight. */
+    vec squares = shape.returns_weight ? add_square(moved * moved, g) : moved * moved;
+    EACH_STATE (s, shape) squares = add_square(squares, e.state[s]);
     bitvec held = {0};
     bool any_held = false;
     if (UNLIKELY(!all_below(squares, 0x1p127f))) {
-        bitvec bad_state = {0};
-        for (int s = 0; s < shape.state_count; s++)
+        bitvec bad_state = {0}, bad_row = {0};
+        EACH_STATE (s, shape) {
             bad_state |= out_of_range(e.state[s], k->margin);
+            if (is_per_row(shape, s)) bad_row |= out_of_range(e.state[s], k->margin);
+        }
         /* A weight that was out of range already, such as a mask of -inf, is not the step's fault.
          */
         bitvec bad_weight = out_of_range(moved, k->margin) & ~out_of_range(weight, k->margin);
         held = top_bit_mask(bad_state | bad_weight) | (bitvec)(g - g != 0);
         any_held = any_top_bit(held);
         moved = choose(held, weight, moved);
-        for (int s = 0; s < shape.state_count; s++)
-            e.state[s] = by_row ? choose(top_bit_mask(bad_state), splat(x->row_state), e.state[s])
-                                : choose(held, load_real(x->state[s] + i, left), e.state[s]);
+        EACH_STATE (s, shape) {
+            bitvec kept = is_per_row(shape, s) ? top_bit_mask(bad_row) : held;
+            e.state[s] = choose(kept, old_state(shape, x, s, i, left), e.state[s]);
+        }
     }
 
     store_real(x->weights + i, moved, left);
-    if (by_row)
-        *x->state[0] = e.state[0][0];
-    else
-        for (int s = 0; s < shape.state_count; s++) store_real(x->state[s] + i, e.state[s], left);
-    if (shape.statistic == WINDOW_SUM) shift_window(x, g * g, held, i, left);
+    EACH_STATE (s, shape) {
+        if (is_per_row(shape, s))
+            *x->state[s] = e.state[s][0];
+        else
+            store_real(x->state[s] + i, e.state[s], left);
+    }
+    if (shape.reductions & WINDOW_SUM) shift_window(x, g * g, held, i, left);
     return any_held;
 }
 
@@ -120,20 +148,25 @@ INLINE bool update_elements(element_rule rule, loop_shape shape, const step_cons
     return held;
 }
 
-/* Picks a loop whose shape is a compile-time constant. The traits rule out those a rule never
- * needs. */
-INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
-                            const step_constants *k, const operands *x, int n) {
-    if (traits->optional_statistic != OWN_SQUARE && shape.statistic != OWN_SQUARE)
-        return update_elements(rule, (loop_shape){1, traits->optional_statistic}, k, x, n);
-#define WITH_STATES(count)                                               \
-    if (count >= traits->fewest_states && count < traits->most_states && \
-        count == shape.state_count)                                      \
-        return update_elements(rule, (loop_shape){count, OWN_SQUARE}, k, x, n);
+INLINE bool update_with_states(element_rule rule, const rule_traits *traits, int state_count,
+                               int reductions, const step_constants *k, const operands *x, int n) {
+#define WITH_STATES(count)                                                                       \
+    if (count >= traits->state_count - traits->optional_states && count < traits->state_count && \
+        count == state_count)                                                                    \
+        return update_elements(rule, shape_of(traits, count, reductions), k, x, n);
     WITH_STATES(0)
     WITH_STATES(1)
     WITH_STATES(2)
     WITH_STATES(3)
 #undef WITH_STATES
-    return update_elements(rule, (loop_shape){traits->most_states, OWN_SQUARE}, k, x, n);
+    return update_elements(rule, shape_of(traits, traits->state_count, reductions), k, x, n);
+}
+
+/* Picks a loop whose shape is a compile-time constant. The traits rule out those that a rule never
+ * needs. */
+INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
+                            const step_constants *k, const operands *x, int n) {
+    if (traits->reductions && (shape.reductions || !traits->needs))
+        return update_with_states(rule, traits, shape.state_count, traits->reductions, k, x, n);
+    return update_with_states(rule, traits, shape.state_count, 0, k, x, n);
 }

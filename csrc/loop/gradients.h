@@ -11,7 +11,7 @@ typedef struct {
     const int32_t *next; /* and the rows after that */
 } gradient_run;
 
-INLINE gradient_run sparse_row(const span *s, int64_t distinct) {
+INLINE gradient_run sparse_row(const slice *s, int64_t distinct) {
     int32_t position = s->rows->first[distinct];
     return (gradient_run){position * s->param->row_width, s->rows->next[position], s->rows->next};
 }
@@ -91,7 +91,7 @@ INLINE square_sum measure_run(const fastopt_param *p, int dtype, gradient_run ru
     return total;
 }
 
-static square_sum measure_span(const span *s) {
+static square_sum measure_slice(const slice *s) {
     const fastopt_param *p = s->param;
     if (s->rows) {
         square_sum total = {0};

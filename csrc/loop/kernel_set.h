@@ -8,7 +8,7 @@
 
 /* Each rule's loop, to inline and to call. It copies its inputs so that stores cannot alias them.
  */
-#define DEFINE_LOOP(KIND, name)                                                                    \
+#define DEFINE_LOOP(name)                                                                          \
     INLINE vec name##_element(const void *k, element *e) {                                         \
         return name##_step(*(const name##_constants *)k, e);                                       \
     }                                                                                              \
@@ -29,33 +29,33 @@
         _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");           \
         memcpy(cache->constants, &own, sizeof own);                                                \
     }
-EACH_RULE(DEFINE_LOOP)
+#define DEFINE_NOTHING(name, formula)
+EACH_RULE(DEFINE_LOOP, DEFINE_NOTHING)
 
-#define LIST_TRAITS(KIND, name) [FASTOPT_##KIND] = &name##_traits,
-static const rule_traits *const traits[] = {EACH_RULE(LIST_TRAITS) LIST_TRAITS(ADAMW, adamw)};
+#define TRAITS(name) &name##_traits,
+#define OWN_TRAITS(name, formula) TRAITS(name)
+static const rule_traits *const traits[] = {EACH_RULE(TRAITS, OWN_TRAITS)};
 
-#define LIST_CODE(KIND, name) [FASTOPT_##KIND] = {name##_prepare_into, name##_loop},
+#define CODE(name) {name##_prepare_into, name##_loop},
+#define SHARED_CODE(name, formula) CODE(formula)
 static const struct {
     void (*prepare)(preparation_cache *cache);
     rule_loop loop;
-} code[] = {EACH_RULE(LIST_CODE) LIST_CODE(ADAMW, adam)};
+} code[] = {EACH_RULE(CODE, SHARED_CODE)};
 
 #include "pairings.h"
 
-static storage storage_of(const fastopt_param *p) {
-    const fastopt_rule *rule = p->rule;
-    state_layout layout = traits[rule->kind]->layout(rule);
+static storage storage_of(const fastopt_param *p, rule_needs needs) {
+    const rule_traits *own = traits[p->rule->kind];
     storage f = {
         .weights = p->weight_dtype,
         .grad = p->grad_dtype,
         .has_low_bits = p->low_bits != NULL,
-        .shape = {layout.count, rule->rowwise      ? ROW_MEAN
-                                : rule->window > 1 ? WINDOW_SUM
-                                                   : OWN_SQUARE},
+        .shape = shape_of(own, needs.state_count, needs.reductions),
     };
-    for (int s = 0; s < layout.count; s++) {
+    for (int s = 0; s < needs.state_count; s++) {
         f.state[s] = p->state_dtype[s];
-        f.is_signed[s] = layout.is_signed[s];
+        f.is_signed[s] = own->states[s].is_signed;
     }
     return f;
 }
@@ -83,32 +83,39 @@ static real_bits guard_margin(storage f) {
     return SIGN_BIT - ((bitvec)splat(limit))[0];
 }
 
-static prepared prepare(const fastopt_param *p, storage f, const step_extras *extras,
-                        preparation_cache *cache) {
+static void refresh(preparation_cache *cache, const fastopt_param *p) {
     const fastopt_rule *rule = p->rule;
-    if (cache->rule != rule || cache->dtype != WIDE ||
-        memcmp(&cache->clock, p->clock, sizeof *p->clock)) {
-        cache->rule = rule;
-        cache->dtype = WIDE;
-        cache->clock = *p->clock;
-        code[rule->kind].prepare(cache);
-    }
+    if (cache->rule == rule && cache->dtype == WIDE &&
+        memcmp(&cache->clock, p->clock, sizeof *p->clock) == 0)
+        return;
+    cache->rule = rule;
+    cache->dtype = WIDE;
+    cache->clock = *p->clock;
+    cache->needs = needs_of(traits[rule->kind], rule);
+    code[rule->kind].prepare(cache);
+}
+
+static prepared prepare(const fastopt_param *p, storage f, const step_extras *extras,
+                        const preparation_cache *cache) {
+    const fastopt_rule *rule = p->rule;
     double decay = rule->decoupled_weight_decay ? 1 - rule->lr * rule->weight_decay : 1;
     return (prepared){
         .param = p,
         .k = {conditioning_of(rule, extras), (real)decay, guard_margin(f), cache->constants},
         .noise = is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, p->clock->step + 1),
         .ema_rate = (real)(1 - rule->ema_decay),
+        .earlier_steps = cache->needs.earlier_steps,
         .zero_grads = extras->zero_grads,
         .has_extras = p->ema || p->copy || extras->zero_grads,
     };
 }
 
-static bool update_span(const span *s, const step_extras *extras, preparation_cache *cache) {
-    storage f = storage_of(s->param);
+static bool update_slice(const slice *s, const step_extras *extras, preparation_cache *cache) {
+    refresh(cache, s->param);
+    storage f = storage_of(s->param, cache->needs);
     prepared step = prepare(s->param, f, extras, cache);
     rule_loop loop = code[s->param->rule->kind].loop;
-    if (s->rows || f.shape.statistic == ROW_MEAN) return row_loop_for(loop, f)(loop, &step, f, s);
+    if (s->rows || walks_rows(cache->needs)) return row_loop_for(loop, f)(loop, &step, f, s);
 
     bool held = false;
     int64_t at = s->begin;
@@ -119,12 +126,12 @@ static bool update_span(const span *s, const step_extras *extras, preparation_ca
     return held | update_run(loop, &step, f, (run){at, s->end - at, {.start = at}}, 0);
 }
 
-static void start_average(const fastopt_param *p) {
+static void widen_weights(const fastopt_param *p, void *copy) {
     for (int64_t at = 0; at < p->size; at += TILE) {
         int n = (int)smaller(TILE, p->size - at);
         tile t;
-        write_floats(read_floats(&t, p->weights, p->weight_dtype, at, n), p->ema, WIDE, at, n);
+        write_floats(read_floats(&t, p->weights, p->weight_dtype, at, n), copy, WIDE, at, n);
     }
 }
 
-const kernel_set KERNEL_SET = {update_span, measure_span, start_average, traits, LENGTH(traits)};
+const kernel_set KERNEL_SET = {update_slice, measure_slice, widen_weights, traits, LENGTH(traits)};

@@ -4,13 +4,13 @@
 
 typedef bool (*tile_loop)(rule_loop loop, const prepared *step, storage f, int64_t begin,
                           int64_t end);
-typedef bool (*row_loop)(rule_loop loop, const prepared *step, storage f, const span *s);
+typedef bool (*row_loop)(rule_loop loop, const prepared *step, storage f, const slice *s);
 
 static bool any_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin, int64_t end) {
     return update_whole_tiles(loop, step, f, begin, end);
 }
 
-static bool any_rows(rule_loop loop, const prepared *step, storage f, const span *s) {
+static bool any_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
     return update_rows(loop, step, f, s);
 }
 
@@ -23,8 +23,14 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const span
                {state_dtype, state_dtype},           \
                low_bits,                             \
                {true},                               \
-               {2, OWN_SQUARE}})
-#define ROW_SUMS ((storage){F32, F32, {F32}, false, {false}, {1, ROW_MEAN}})
+               {.state_count = 2}})
+#define ROW_SUMS        \
+    ((storage){F32,     \
+               F32,     \
+               {F32},   \
+               false,   \
+               {false}, \
+               {.state_count = 1, .reductions = ROW_MEAN, .row_states = 1}})
 
 #if REAL_BITS == 32 && !defined(PORTABLE_VECTORS)
 #define EACH_HOT_TILE_LOOP(X)                                 \
@@ -38,7 +44,7 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const span
     X(adam_int8_state, adam, MOMENTS(F32, false, INT8))
 #define EACH_HOT_ROW_LOOP(X)                     \
     X(adam_rows, adam, MOMENTS(F32, false, F32)) \
-    X(rowwise_adagrad_rows, adagrad, ROW_SUMS)
+    X(adagrad_row_sums, adagrad, ROW_SUMS)
 #else
 #define EACH_HOT_TILE_LOOP(X)
 #define EACH_HOT_ROW_LOOP(X)
@@ -52,16 +58,16 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const span
     }
 EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
 
-#define DEFINE_ROW_LOOP(name, rule, constant)                                          \
-    static bool name(rule_loop loop, const prepared *step, storage f, const span *s) { \
-        (void)loop, (void)f;                                                           \
-        return update_rows(rule##_inlined, step, constant, s);                         \
+#define DEFINE_ROW_LOOP(name, rule, constant)                                           \
+    static bool name(rule_loop loop, const prepared *step, storage f, const slice *s) { \
+        (void)loop, (void)f;                                                            \
+        return update_rows(rule##_inlined, step, constant, s);                          \
     }
 EACH_HOT_ROW_LOOP(DEFINE_ROW_LOOP)
 
 INLINE bool same_storage(storage a, storage b) {
     return a.weights == b.weights && a.grad == b.grad && a.has_low_bits == b.has_low_bits &&
-           a.shape.state_count == b.shape.state_count && a.shape.statistic == b.shape.statistic &&
+           a.shape.state_count == b.shape.state_count && a.shape.reductions == b.shape.reductions &&
            memcmp(a.state, b.state, sizeof a.state) == 0;
 }
 

@@ -19,6 +19,7 @@ typedef struct {
     step_constants k;
     noise_phases noise;
     real ema_rate;
+    int32_t earlier_steps; /* in a WINDOW_SUM */
     bool zero_grads;
     bool has_extras; /* an average, a copy or zeroing */
 } prepared;
@@ -66,46 +67,45 @@ INLINE real mean_square_of_row(const prepared *step, storage f, run r) {
     return total_of(sums) / (real)r.length;
 }
 
-/* `n` may exceed a tile only if nothing needs decoding. `x` brings the row's statistic, if any. */
+/* `n` may exceed a tile only if nothing needs decoding. `x` brings what the row shares, if any. */
 INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operands x, run r,
                         int64_t column, int n) {
     const fastopt_param *p = step->param;
     int64_t at = r.at + column;
-    int tiled_states = f.shape.statistic == ROW_MEAN ? 0 : f.shape.state_count;
     tile weights, grad, state[FASTOPT_MAX_STATES];
 
     x.weights = read_weights(&weights, p, f.weights, f.has_low_bits, at, n);
     x.grad = read_gradient(&grad, p, f.grad, r.gradient, column, n);
-#pragma GCC unroll 4
-    for (int s = 0; s < tiled_states; s++)
-        x.state[s] = read_state(&state[s], p, s, f.state[s], f.is_signed[s], at, n);
-    if (f.shape.statistic == WINDOW_SUM) {
+    EACH_STATE (s, f.shape)
+        if (!is_per_row(f.shape, s))
+            x.state[s] = read_state(&state[s], p, s, f.state[s], f.is_signed[s], at, n);
+    if (f.shape.reductions & WINDOW_SUM) {
         x.history = (real *)p->history + at;
-        x.planes = p->rule->window - 1;
+        x.planes = step->earlier_steps;
         x.plane_size = p->size;
     }
 
     bool held = loop(f.shape, &step->k, &x, n);
 
     float scale[FASTOPT_MAX_STATES] = {0};
-#pragma GCC unroll 4
-    for (int s = 0; s < tiled_states; s++)
-        scale[s] = settle_state(&state[s], f.state[s], f.is_signed[s], n);
+    EACH_STATE (s, f.shape) scale[s] = settle_state(&state[s], f.state[s], f.is_signed[s], n);
     write_weights(&weights, p, f.weights, f.has_low_bits, step->noise.weights, at, n);
-#pragma GCC unroll 4
-    for (int s = 0; s < tiled_states; s++)
+    EACH_STATE (s, f.shape)
         write_state(&state[s], p, s, f.state[s], f.is_signed[s], scale[s], step->noise.state[s], at,
                     n);
     if (step->has_extras) apply_extras(step, x.weights, r, column, n);
     return held;
 }
 
-/* Any run in any storage. `row` is the run's row, where the statistic is the row's. */
+/* Any run in any storage. Under ROW_MEAN the run is the whole of `row`, which is reduced first. */
 INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, int64_t row) {
     operands x = {0};
-    if (f.shape.statistic == ROW_MEAN) {
-        x.state[0] = (real *)step->param->state[0] + row;
-        x.row_state = *x.state[0];
+    if (f.shape.reductions & ROW_MEAN) {
+        EACH_STATE (s, f.shape) {
+            if (!is_per_row(f.shape, s)) continue;
+            x.state[s] = (real *)step->param->state[s] + row;
+            x.row_state[s] = *x.state[s];
+        }
         x.row_mean = mean_square_of_row(step, f, r);
     }
     bool in_place = is_wide(f) && !step->has_extras && !r.gradient.duplicate;
@@ -130,8 +130,7 @@ INLINE void prefetch_tile(const fastopt_param *p, storage f, int64_t at) {
     prefetch_tile_of(p->weights, f.weights, at);
     prefetch_tile_of(p->grad, f.grad, at);
     if (f.has_low_bits) prefetch_tile_of(p->low_bits, FASTOPT_BFLOAT16, at);
-#pragma GCC unroll 4
-    for (int s = 0; s < f.shape.state_count; s++) prefetch_tile_of(p->state[s], f.state[s], at);
+    EACH_STATE (s, f.shape) prefetch_tile_of(p->state[s], f.state[s], at);
     if (p->ema) prefetch_tile_of(p->ema, WIDE, at);
 }
 
@@ -159,14 +158,16 @@ INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {
     int64_t width = p->row_width, at = row * width;
     prefetch(p->weights, f.weights, at, width);
     if (f.has_low_bits) prefetch(p->low_bits, f.weights, at, width);
-    if (f.shape.statistic == ROW_MEAN)
-        __builtin_prefetch((real *)p->state[0] + row, 1);
-    else
-        for (int s = 0; s < f.shape.state_count; s++) prefetch(p->state[s], f.state[s], at, width);
+    EACH_STATE (s, f.shape) {
+        if (is_per_row(f.shape, s))
+            __builtin_prefetch((real *)p->state[s] + row, 1);
+        else
+            prefetch(p->state[s], f.state[s], at, width);
+    }
 }
 
-/* Sparse rows, or a dense gradient's rows under a row-wise rule. */
-INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const span *s) {
+/* Sparse rows, or a dense gradient's rows under ROW_MEAN. */
+INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
     enum { ROWS_AHEAD = 8 }; /* scattered rows miss the cache, so ask for them early */
     const fastopt_param *p = s->param;
     int64_t width = p->row_width;

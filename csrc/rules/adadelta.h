@@ -1,17 +1,19 @@
 /* Adadelta. State: square_avg, acc_delta. */
 #pragma once
 
-static state_layout adadelta_layout(const fastopt_rule *r) {
-    (void)r;
-    /* Each step sets the size of the next, so int8's rounding errors would compound. */
-    return (state_layout){.count = 2, .min_bytes = 2};
-}
+static const hyperparameter adadelta_table[] = {
+    FIELD(lr, 1, AMOUNT),
+    FIELD(rho, 0.9, FRACTION),
+    FIELD(eps, 1e-6, AMOUNT),
+    {0},
+};
 
 static const rule_traits adadelta_traits = {
-    .defaults = {.lr = 1, .rho = 0.9, .eps = 1e-6},
-    .layout = adadelta_layout,
-    .fewest_states = 2,
-    .most_states = 2,
+    .name = "Adadelta",
+    .hyperparameters = adadelta_table,
+    /* Each step sets the size of the next, so int8's rounding errors would compound. */
+    .states = {{.min_bytes = 2}, {.min_bytes = 2}},
+    .state_count = 2,
 };
 
 typedef struct {

@@ -1,16 +1,27 @@
 /* Adagrad. State: sum. */
 #pragma once
 
+static const hyperparameter adagrad_table[] = {
+    FIELD(lr, 1e-2, AMOUNT),
+    FIELD(lr_decay, 0, AMOUNT),
+    FIELD(initial_accumulator_value, 0, AMOUNT),
+    FIELD(eps, 1e-10, AMOUNT),
+    FIELD(eps_inside_sqrt, false, FLAG),
+    FIELD(rowwise, false, FLAG),
+    {0},
+};
+
+static rule_needs adagrad_needs(const fastopt_rule *r) {
+    return (rule_needs){.state_count = 1, .reductions = r->rowwise ? ROW_MEAN : 0};
+}
+
 static const rule_traits adagrad_traits = {
-    .defaults = {.lr = 1e-2, .eps = 1e-10},
-    .optional = {.lr_decay = 1,
-                 .initial_accumulator_value = 1,
-                 .eps_inside_sqrt = true,
-                 .rowwise = true},
-    .layout = one_accumulator,
-    .fewest_states = 1,
-    .most_states = 1,
-    .optional_statistic = ROW_MEAN,
+    .name = "Adagrad",
+    .hyperparameters = adagrad_table,
+    .states = {{.per_row = true, .starts_as = PLACE(initial_accumulator_value)}},
+    .state_count = 1,
+    .reductions = ROW_MEAN,
+    .needs = adagrad_needs,
 };
 
 typedef struct {

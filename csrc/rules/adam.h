@@ -1,22 +1,31 @@
 /* Adam and AdamW. State: exp_avg, exp_avg_sq, and max_exp_avg_sq under amsgrad. */
 #pragma once
 
-#define ADAM_DEFAULTS .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8
-#define ADAM_STATE .layout = two_moments, .fewest_states = 2
+#define BETAS_AND_EPS \
+    FIELD(beta1, 0.9, FIRST_BETA), FIELD(beta2, 0.999, SECOND_BETA), FIELD(eps, 1e-8, AMOUNT)
+#define ADAM_TABLE                                                       \
+    FIELD(lr, 1e-3, AMOUNT), BETAS_AND_EPS, FIELD(amsgrad, false, FLAG), \
+        FIELD(eps_inside_sqrt, false, FLAG)
+#define ADAM_STATE                                                                                 \
+    .states = {{.is_signed = true}, {.is_signed = false}, {.is_signed = false}}, .state_count = 3, \
+    .optional_states = 1, .needs = adam_needs
 
-static const rule_traits adam_traits = {
-    .defaults = {.lr = 1e-3, ADAM_DEFAULTS},
-    .optional = {.amsgrad = true, .eps_inside_sqrt = true},
-    ADAM_STATE,
-    .most_states = 3,
+static const hyperparameter adam_table[] = {ADAM_TABLE, {0}};
+
+static const hyperparameter adamw_table[] = {
+    ADAM_TABLE,
+    FIELD(weight_decay, 1e-2, AMOUNT),
+    FIELD(decoupled_weight_decay, true, FLAG),
+    {0},
 };
 
+static rule_needs adam_needs(const fastopt_rule *r) {
+    return (rule_needs){.state_count = r->amsgrad ? 3 : 2};
+}
+
+static const rule_traits adam_traits = {.name = "Adam", .hyperparameters = adam_table, ADAM_STATE};
 static const rule_traits adamw_traits = {
-    .defaults = {.lr = 1e-3, ADAM_DEFAULTS, .weight_decay = 1e-2, .decoupled_weight_decay = true},
-    .optional = {.amsgrad = true, .eps_inside_sqrt = true},
-    ADAM_STATE,
-    .most_states = 3,
-};
+    .name = "AdamW", .hyperparameters = adamw_table, ADAM_STATE};
 
 typedef struct {
     mix m, v;

@@ -1,12 +1,19 @@
 /* Adamax: Adam under the infinity norm. State: exp_avg, exp_inf. */
 #pragma once
 
-#include "adam.h"
+static const hyperparameter adamax_table[] = {
+    FIELD(lr, 2e-3, AMOUNT),
+    FIELD(beta1, 0.9, FIRST_BETA),
+    FIELD(beta2, 0.999, DECAY),
+    FIELD(eps, 1e-8, AMOUNT),
+    {0},
+};
 
 static const rule_traits adamax_traits = {
-    .defaults = {.lr = 2e-3, ADAM_DEFAULTS},
-    ADAM_STATE,
-    .most_states = 2,
+    .name = "Adamax",
+    .hyperparameters = adamax_table,
+    .states = {{.is_signed = true}, {.is_signed = false}},
+    .state_count = 2,
 };
 
 typedef struct {

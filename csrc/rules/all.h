@@ -1,4 +1,4 @@
-/* The list of rules. */
+/* The list of rules. A rule's kind is its position, so add new ones at the end. */
 #pragma once
 
 #include "rule.h"
@@ -14,14 +14,16 @@
 #include "rmsprop.h"
 #include "sgd.h"
 
-#define EACH_RULE(X)      \
-    X(SGD, sgd)           \
-    X(ADAGRAD, adagrad)   \
-    X(RMSPROP, rmsprop)   \
-    X(ADADELTA, adadelta) \
-    X(ADADEC, adadec)     \
-    X(ADAM, adam)         \
-    X(ADAMAX, adamax)     \
-    X(NADAM, nadam)       \
-    X(RADAM, radam)       \
-    X(LION, lion)
+/* SHARED_FORMULA(name, other) has traits of its own, and the other rule's code. */
+#define EACH_RULE(RULE, SHARED_FORMULA) \
+    RULE(sgd)                           \
+    RULE(adagrad)                       \
+    RULE(rmsprop)                       \
+    RULE(adadelta)                      \
+    RULE(adadec)                        \
+    RULE(adam)                          \
+    SHARED_FORMULA(adamw, adam)         \
+    RULE(adamax)                        \
+    RULE(nadam)                         \
+    RULE(radam)                         \
+    RULE(lion)

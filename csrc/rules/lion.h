@@ -1,16 +1,19 @@
 /* Lion: the sign of a blend of momentum and gradient. State: exp_avg. */
 #pragma once
 
-static state_layout lion_layout(const fastopt_rule *r) {
-    (void)r;
-    return (state_layout){.count = 1, .is_signed = {true}};
-}
+static const hyperparameter lion_table[] = {
+    FIELD(lr, 1e-4, AMOUNT),
+    FIELD(beta1, 0.9, DECAY),
+    FIELD(beta2, 0.99, DECAY),
+    FIELD(decoupled_weight_decay, true, FLAG),
+    {0},
+};
 
 static const rule_traits lion_traits = {
-    .defaults = {.lr = 1e-4, .beta1 = 0.9, .beta2 = 0.99, .decoupled_weight_decay = true},
-    .layout = lion_layout,
-    .fewest_states = 1,
-    .most_states = 1,
+    .name = "Lion",
+    .hyperparameters = lion_table,
+    .states = {{.is_signed = true}},
+    .state_count = 1,
 };
 
 typedef struct {

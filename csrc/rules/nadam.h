@@ -5,7 +5,8 @@
 
 /* 0.96^x, with the fraction of x from the exponential's series. */
 static double nadam_decay(double x) {
-    if (x > 1024) return 0; /* too small to show beside 1 */
+    if (x < 0) return 1 / nadam_decay(-x);
+    if (x > 16384) return 0; /* near underflow */
     uint64_t whole = (uint64_t)x;
     double y = (x - (double)whole) * -0.040821994520255166, series = 1; /* log(0.96) */
     for (int term = 9; term > 0; term--) series = 1 + series * (y / term);
@@ -20,10 +21,18 @@ static double nadam_product(const fastopt_rule *r, fastopt_clock clock) {
     return (clock.step == 0 ? 1 : clock.mu_product) * nadam_momentum(r, step_number(clock));
 }
 
+static const hyperparameter nadam_table[] = {
+    FIELD(lr, 2e-3, AMOUNT),
+    BETAS_AND_EPS,
+    FIELD(momentum_decay, 4e-3, AMOUNT),
+    {0},
+};
+
 static const rule_traits nadam_traits = {
-    .defaults = {.lr = 2e-3, ADAM_DEFAULTS, .momentum_decay = 4e-3},
-    ADAM_STATE,
-    .most_states = 2,
+    .name = "NAdam",
+    .hyperparameters = nadam_table,
+    .states = {{.is_signed = true}, {.is_signed = false}},
+    .state_count = 2,
     .next_product = nadam_product,
 };
 

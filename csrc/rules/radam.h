@@ -4,10 +4,17 @@
 
 #include "adam.h"
 
+static const hyperparameter radam_table[] = {
+    FIELD(lr, 1e-3, AMOUNT),
+    BETAS_AND_EPS,
+    {0},
+};
+
 static const rule_traits radam_traits = {
-    .defaults = {.lr = 1e-3, ADAM_DEFAULTS},
-    ADAM_STATE,
-    .most_states = 2,
+    .name = "RAdam",
+    .hyperparameters = radam_table,
+    .states = {{.is_signed = true}, {.is_signed = false}},
+    .state_count = 2,
 };
 
 typedef struct {

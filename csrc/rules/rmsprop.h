@@ -1,19 +1,29 @@
 /* RMSprop. State: square_avg, grad_avg if centered, momentum_buffer if there is momentum. */
 #pragma once
 
-static state_layout rmsprop_layout(const fastopt_rule *r) {
+static const hyperparameter rmsprop_table[] = {
+    FIELD(lr, 1e-2, AMOUNT),
+    FIELD(alpha, 0.99, FRACTION),
+    FIELD(eps, 1e-8, AMOUNT),
+    FIELD(momentum, 0, AMOUNT),
+    FIELD(centered, false, FLAG),
+    FIELD(eps_inside_sqrt, false, FLAG),
+    {0},
+};
+
+static rule_needs rmsprop_needs(const fastopt_rule *r) {
     /* The centered variance is a small difference of large numbers, which rounding would swamp. */
-    return (state_layout){.count = 1 + r->centered + (r->momentum != 0),
-                          .is_signed = {false, true, true},
-                          .min_bytes = r->centered ? 4 : 1};
+    return (rule_needs){.state_count = (uint8_t)(1 + r->centered + (r->momentum != 0)),
+                        .min_bytes = r->centered ? 4 : 1};
 }
 
 static const rule_traits rmsprop_traits = {
-    .defaults = {.lr = 1e-2, .alpha = 0.99, .eps = 1e-8},
-    .optional = {.momentum = 1, .centered = true, .eps_inside_sqrt = true},
-    .layout = rmsprop_layout,
-    .fewest_states = 1,
-    .most_states = 3,
+    .name = "RMSprop",
+    .hyperparameters = rmsprop_table,
+    .states = {{.is_signed = false}, {.is_signed = true}, {.is_signed = true}},
+    .state_count = 3,
+    .optional_states = 2,
+    .needs = rmsprop_needs,
 };
 
 typedef struct {

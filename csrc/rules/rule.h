@@ -1,14 +1,18 @@
 /* What a rule is written in. A rule called `name` defines:
  *
- *   name_traits     its defaults and its state arrays
+ *   name_traits     its hyperparameters, state arrays and reductions: see ../traits.h
  *   name_constants  what one step needs besides the element itself
  *   name_prepare    those constants, worked out in float64 once per parameter
- *   name_step       updates the element's state, and returns what to subtract from its weight */
+ *   name_step       updates the element's state, and returns what to subtract from its weight;
+ *                   or, under `returns_weight`, the new weight
+ *
+ * A per-row state's new value may depend on g2, per-row state and constants, and nothing else. */
 #pragma once
 
 typedef struct {
-    vec g;  /* unscaled, clipped, and with any L2 decay added */
-    vec g2; /* g squared, or the window's or the row's statistic of it */
+    vec weight; /* under `returns_weight`, after any decoupled decay */
+    vec g;      /* unscaled, clipped, and with any L2 decay added */
+    vec g2;     /* g squared, or the rule's reduction of it */
     vec state[FASTOPT_MAX_STATES];
     int state_count;
 } element;
@@ -56,14 +60,6 @@ static double power(double base, uint64_t exponent) {
 
 INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
 INLINE double bias_correction(double beta, fastopt_clock clock) {
-    if (step_number(clock) * (1 - beta) > 40) return 1; /* the power is too small to show */
+    if (step_number(clock) * (1 - fabs(beta)) > 40) return 1; /* the power is too small to show */
     return 1 - power(beta, (uint64_t)clock.step + 1);
-}
-
-static state_layout two_moments(const fastopt_rule *r) {
-    return (state_layout){.count = 2 + r->amsgrad, .is_signed = {true}};
-}
-
-static state_layout one_accumulator(const fastopt_rule *r) {
-    return (state_layout){.count = 1, .min_bytes = r->rowwise ? 4 : 1};
 }

@@ -1,31 +1,49 @@
 /* SGD, with momentum in its summed, averaged and Nesterov forms. State: momentum_buffer. */
 #pragma once
 
-static state_layout sgd_layout(const fastopt_rule *r) {
-    return (state_layout){.count = r->momentum != 0, .is_signed = {true}};
+static const hyperparameter sgd_table[] = {
+    FIELD(lr, 1e-3, AMOUNT),
+    FIELD(momentum, 0, AMOUNT),
+    FIELD(dampening, 0, ANY_NUMBER),
+    FIELD(nesterov, false, FLAG),
+    FIELD(averaged_momentum, false, FLAG),
+    {0},
+};
+
+static rule_needs sgd_needs(const fastopt_rule *r) {
+    return (rule_needs){.state_count = r->momentum != 0};
+}
+
+static bool sgd_is_consistent(const fastopt_rule *r) {
+    if (r->nesterov && r->momentum == 0) return false;
+    return r->dampening == 0 || !(r->nesterov || r->averaged_momentum);
 }
 
 static const rule_traits sgd_traits = {
-    .defaults = {.lr = 1e-3},
-    .optional = {.momentum = 1, .dampening = 1, .nesterov = true, .averaged_momentum = true},
-    .layout = sgd_layout,
-    .fewest_states = 0,
-    .most_states = 1,
+    .name = "SGD",
+    .hyperparameters = sgd_table,
+    .states = {{.is_signed = true}},
+    .state_count = 1,
+    .optional_states = 1,
+    .needs = sgd_needs,
+    .is_consistent = sgd_is_consistent,
 };
 
 typedef struct {
     real lr;
-    mix m;
+    mix m, ahead;
     bool nesterov;
 } sgd_constants;
 
 static sgd_constants sgd_prepare(const fastopt_rule *r, fastopt_clock clock) {
     double dampening = r->averaged_momentum ? r->momentum : clock.step == 0 ? 0 : r->dampening;
-    return (sgd_constants){(real)r->lr, {(real)r->momentum, (real)(1 - dampening)}, r->nesterov};
+    mix m = {(real)r->momentum, (real)(1 - dampening)};
+    return (sgd_constants){
+        (real)r->lr, m, {m.old, r->averaged_momentum ? m.fresh : 1}, r->nesterov};
 }
 
 INLINE vec sgd_step(sgd_constants k, element *e) {
     if (e->state_count == 0) return k.lr * e->g;
     vec m = e->state[0] = blend(k.m, e->state[0], e->g);
-    return k.lr * (k.nesterov ? blend(k.m, m, e->g) : m);
+    return k.lr * (k.nesterov ? blend(k.ahead, m, e->g) : m);
 }

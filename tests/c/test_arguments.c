@@ -33,16 +33,57 @@ static void expect(fastopt_status status, int64_t culprit) {
 
 TEST(bad_rules_are_refused) {
     DENSE(ADAM, p->rule = NULL, NULL_POINTER);
-    DENSE(ADAM, rule->kind = KINDS, BAD_RULE);
+    DENSE(ADAM, rule->kind = 1000, BAD_RULE);
     DENSE(ADAM, *rule = fastopt_default_rule(-1), BAD_RULE);
-    DENSE(ADAM, rule->reserved[LENGTH(rule->reserved) - 1] = 1, RESERVED_FIELD);
-    DENSE(ADAM, rule->lr = -1, BAD_HYPERPARAMETER);
+    DENSE(ADAM, rule->slots[FASTOPT_SLOTS - 1] = 1, RESERVED_FIELD);
+    DENSE(ADAM, rule->beta1 = -1, BAD_HYPERPARAMETER);
     DENSE(ADAM, rule->lr = (double)INFINITY, BAD_HYPERPARAMETER);
     DENSE(ADAM, rule->eps = (double)NAN, BAD_HYPERPARAMETER);
     DENSE(ADAM, rule->beta2 = 1, BAD_HYPERPARAMETER);
-    DENSE(SGD, rule->nesterov = true, BAD_HYPERPARAMETER);
     DENSE(ADADEC, rule->window = 0, BAD_HYPERPARAMETER);
     DENSE(ADADEC, rule->window = FASTOPT_MAX_WINDOW + 1, BAD_HYPERPARAMETER);
+}
+
+static void expect_only_a_step_to_accept(void) {
+    size_t bytes;
+    CHECK(fastopt_state_size(p, NULL, &bytes) == FASTOPT_BAD_HYPERPARAMETER);
+    CHECK(fastopt_state_init(p, NULL, new_buffer(4096, 0)) == FASTOPT_BAD_HYPERPARAMETER);
+    for (int step = 0; step < 3; step++) CHECK(fastopt_step(params, 2, NULL, NULL) == FASTOPT_OK);
+}
+
+#define ONLY_AT_A_STEP(kind, edit) \
+    (describe("%s", #edit), start(FASTOPT_##kind, false), (edit), expect_only_a_step_to_accept())
+
+TEST(a_step_accepts_what_a_scheduler_may_give) {
+    ONLY_AT_A_STEP(ADAM, rule->lr = -1);
+    ONLY_AT_A_STEP(ADAM, rule->weight_decay = -4e-21);
+    ONLY_AT_A_STEP(ADAM, rule->eps = -4e-21);
+    ONLY_AT_A_STEP(NADAM, rule->beta1 = -0.5);
+    ONLY_AT_A_STEP(NADAM, rule->momentum_decay = -0.1);
+    ONLY_AT_A_STEP(ADAGRAD, rule->lr_decay = -0.1);
+    ONLY_AT_A_STEP(SGD, rule->nesterov = true);
+}
+
+TEST(rules_and_hyperparameters_are_reached_by_name) {
+    CHECK(fastopt_kind_named("SGD") == FASTOPT_SGD && fastopt_kind_named("Lion") == FASTOPT_LION);
+    CHECK(fastopt_kind_named("Eve") == -1 && fastopt_kind_named(NULL) == -1);
+    fastopt_rule r = fastopt_default_rule(fastopt_kind_named("AdaDec"));
+    double value;
+    CHECK(fastopt_get_hyperparameter(&r, "gamma", &value) == FASTOPT_OK && value == 0.999);
+    CHECK(fastopt_set_hyperparameter(&r, "lr", 0.5) == FASTOPT_OK && r.lr == 0.5);
+    CHECK(fastopt_set_hyperparameter(&r, "window", 7) == FASTOPT_OK && r.window == 7);
+    CHECK(fastopt_set_hyperparameter(&r, "maximize", 1) == FASTOPT_OK && r.maximize);
+    CHECK(fastopt_get_hyperparameter(&r, "window", &value) == FASTOPT_OK && value == 7);
+
+    fastopt_rule before = r;
+    CHECK(fastopt_set_hyperparameter(&r, "beta1", 0.5) == FASTOPT_BAD_RULE);
+    CHECK(fastopt_get_hyperparameter(&r, "beta1", &value) == FASTOPT_BAD_RULE);
+    CHECK(fastopt_set_hyperparameter(&r, "window", 2.5) == FASTOPT_BAD_HYPERPARAMETER);
+    CHECK(fastopt_set_hyperparameter(&r, "maximize", 2) == FASTOPT_BAD_HYPERPARAMETER);
+    CHECK(fastopt_set_hyperparameter(&r, "lr", (double)NAN) == FASTOPT_BAD_HYPERPARAMETER);
+    CHECK(fastopt_set_hyperparameter(&r, NULL, 0) == FASTOPT_NULL_POINTER);
+    CHECK(fastopt_get_hyperparameter(&r, "lr", NULL) == FASTOPT_NULL_POINTER);
+    CHECK(memcmp(&r, &before, sizeof r) == 0);
 }
 
 TEST(an_option_of_another_rule_is_refused) {

@@ -35,8 +35,8 @@ static void spoil_description(fastopt_param *p, fastopt_rule *r, fastopt_options
     if (choice < 3)
         SPOIL(double, any_number(), &r->lr, &r->weight_decay, &r->eps, &r->beta1, &r->beta2,
               &r->momentum, &r->dampening, &r->lr_decay, &r->initial_accumulator_value, &r->alpha,
-              &r->rho, &r->gamma, &r->momentum_decay, &r->ema_decay, &p->clock->mu_product,
-              &o->grad_scale, &o->max_grad_norm, &o->max_grad_value);
+              &r->rho, &r->gamma, &r->momentum_decay, &r->ema_decay, &r->slots[0],
+              &p->clock->mu_product, &o->grad_scale, &o->max_grad_norm, &o->max_grad_value);
     else if (choice < 8)
         SPOIL(int64_t, any_integer(), &p->size, &p->row_count, &p->row_width, &p->id, &p->offset,
               &p->clock->step, p->rows ? (int64_t *)p->rows : &p->size);
@@ -52,7 +52,7 @@ static void spoil_description(fastopt_param *p, fastopt_rule *r, fastopt_options
               ONE_OF(int32_t, 0, 1, 2, 4, 5, 8, KINDS, FASTOPT_MAX_WINDOW + 1, -1, INT32_MIN),
               &r->kind, &r->window, &o->threads);
     else
-        SPOIL(uint64_t, 1, &r->reserved[0], &p->reserved[1], &o->reserved[1]);
+        SPOIL(uint64_t, 1, &p->reserved[1], &o->reserved[1]);
 }
 
 static void spoil_array(fastopt_param *p) {
