@@ -57,7 +57,7 @@ def state_layout(rule: "Rule", weights: Array, storage: Storage) -> dict[str, Ar
     layout = {}
     for state in rule.states:
         dtype = next(x for x in (narrow, BFLOAT16, wide) if x.itemsize >= state.min_bytes)
-        layout[state.name] = ArraySpec(shape[:1] if rule.walks_rows else shape, dtype)
+        layout[state.name] = ArraySpec(shape[:1] if state.per == "row" else shape, dtype)
         if dtype == INT8_CODES:
             layout[scale_name(state.name)] = ArraySpec((-(-math.prod(shape) // BLOCK),), FLOAT32)
     if rule.history_length:
@@ -101,7 +101,7 @@ def fresh_state(
             bits = (np.float32(initial).view(np.uint32) + 0x80000) & 0xFFF00000
             memory.put(state[scale_name(name)], ..., bits.view(np.float32))
         elif initial and name in state:
-            memory.put(state[name], ..., initial)
+            memory.put(state[name], ..., weights if initial == "weights" else initial)
     if "ema" in state:
         memory.put(state["ema"], ..., weights)
     return state
