@@ -9,25 +9,21 @@ with fastopt.jit.lend(fastopt.Adam(weights)) as loan:
     train(loan, weights)
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numba
 import numpy as np
 
 from . import backends
-from .arrays.memory import HOST, address
-from .backends.numba import step as stepping
-from .backends.numba.compiler import kernel
-from .backends.numba.loan import GROUP, LOAN, PARAMETER, Rows, take_step
-from .backends.numba.stages import Form, stages_for
-from .backends.spans import Extras, Span
+from .arrays.memory import HOST
+from .backends.numba.handle import open_handle, with_each_gradient
+from .backends.numba.jit_step import Rows, take_step
+from .backends.spans import Span
 from .dispatch.dispatcher import StepInfo
-from .dispatch.validate import Binding, Parameter
+from .dispatch.validate import Binding
 from .dispatch.verify import probe
-from .formats.dtypes import FLOAT32, FLOAT64, INT8_CODES
 from .optim.optimizer import Optimizer
 
 __all__ = ["Rows", "lend", "step"]
@@ -41,31 +37,6 @@ def step(loan: np.ndarray, grads: Any, lr: float | None = None) -> StepInfo:
     each parameter, in their order. `lr` replaces every group's rate, for this step alone.
     """
     return StepInfo(*take_step(loan[0], grads, lr))
-
-
-def _with_each_gradient(span: Span) -> list[Span]:
-    return [replace(span, grad=np.empty(0, dtype)) for dtype in (FLOAT32, FLOAT64)]
-
-
-def _describe(parameters: Sequence[Parameter], spans: Sequence[Span], extras: Extras) -> np.ndarray:
-    records = np.zeros(len(spans), PARAMETER)
-    for own, parameter, span in zip(records, parameters, spans, strict=True):
-        shape, order, stride = parameter.shape, parameter.order, 1
-        own["label"], own["ndim"] = parameter.label, len(shape)
-        for axis in reversed(order):
-            own["shape"][axis], own["strides"][axis] = shape[axis], stride
-            stride *= shape[axis]
-        has_blocks = any(array.dtype == INT8_CODES for array in span.state.values())
-        in_c_order = bool(order) and list(order) == sorted(order)
-        own["takes_rows"] = in_c_order and not has_blocks and "ema" not in span.state
-        forms = map(Form.of, _with_each_gradient(span))
-        own["stages"] = [stages_for(form, span.group.rule, extras) for form in forms]
-    return records
-
-
-def _written_ranges(spans: Sequence[Span]) -> np.ndarray:
-    arrays = [x for span in spans for x in (span.weights, *span.state.values()) if x.size]
-    return np.array(sorted((address(x), address(x) + x.nbytes) for x in arrays), np.int64)
 
 
 def _spans_of(opt: Optimizer) -> list[Span]:
@@ -97,26 +68,8 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         plan.configure(extras)
         plan.prepare()
         if opt._settings.check == "probe":
-            probe([x for span in spans for x in _with_each_gradient(span)], extras, "numba")
-        # The loan has its own copy of the rules, so that its rates never reach the optimizer's.
-        groups = opt._groups.groups
-        rules = {id(group): group.record.copy() for group in groups}
-        plan.table["rule"] = [address(rules[id(span.group)]) for span in spans]
-        tables = {
-            "job": plan.job,
-            "parameters": _describe(opt._store.parameters, spans, extras),
-            "groups": np.array([(address(rules[id(x)]), x.lr) for x in groups], GROUP),
-            "written": _written_ranges(spans),
-        }
-        loan = np.zeros(1, LOAN)
-        for name, table in tables.items():
-            loan[name] = address(table)
-        loan["group_count"], loan["written_count"] = len(groups), len(tables["written"])
-        loan["step"], loan["find_rows"] = (
-            kernel(x).address for x in (stepping.step, stepping.find_rows)
-        )
-        loan["has_schedule"] = bool(opt._groups.schedules)
-        try:
-            yield loan
-        finally:
-            loan["job"] = 0
+            probe(with_each_gradient(*spans), extras, "numba")
+        geometries = [(x.shape, x.order) for x in opt._store.parameters]
+        groups, has_schedule = opt._groups.groups, bool(opt._groups.schedules)
+        with open_handle(plan, spans, geometries, groups, has_schedule) as handle:
+            yield handle

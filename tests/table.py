@@ -47,9 +47,18 @@ VARIANTS = {
     "Lion-decay": rules.Lion(lr=0.01, weight_decay=0.1),
 }
 
+# A rule that has no entry above brings the variants that follow from its declaration.
+UNLISTED = {
+    f"{kind.__name__}-{number}": rule
+    for kind in rules.BUILTIN
+    if sum(type(rule) is kind for rule in VARIANTS.values()) == 1
+    for number, rule in enumerate(kind.examples()[1:], 1)
+}
+VARIANTS |= UNLISTED
+
 # Every rule that has state, and each further kind of state array.
 STATEFUL = {
-    **{name: rule for name, rule in PLAIN.items() if rule.states},
+    **{name: rule for name, rule in (PLAIN | UNLISTED).items() if rule.states},
     **{
         name: VARIANTS[name]
         for name in (

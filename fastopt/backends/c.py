@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 from fastopt.arrays.memory import Array, address
 
+from . import pool
 from .spans import Extras, Outcome, Span
 from .table import TablePlan
 
@@ -31,14 +31,6 @@ def describe() -> str:
 
 
 set_isa(os.environ.get("FASTOPT_ISA"))
-_pool = lib.fastopt_pool_create()
-
-
-@cache
-def _parallel_for(openmp: tuple[int, int, int] | None) -> tuple[Any, Any]:
-    if openmp is None:
-        return ffi.addressof(lib, "fastopt_pool_run"), _pool
-    return ffi.addressof(lib, "openmp_parallel_for"), ffi.new("uintptr_t[]", openmp)
 
 
 def _failure(status: int) -> Exception:
@@ -67,7 +59,7 @@ class Plan(TablePlan):
         options.squared_norm = ffi.NULL if extras.squared_norm is None else self._squared_norm
         options.seed = extras.seed
         options.steps_taken = ffi.cast("int64_t *", address(self.counter) * extras.counted)
-        options.parallel_for, options.parallel_context = _parallel_for(extras.openmp)
+        options.parallel_for, options.parallel_context = pool.parallel_for(extras.openmp)
         options.threads = extras.threads
         options.skip_nonfinite = extras.skip_nonfinite
         options.zero_grads = extras.zero_grads

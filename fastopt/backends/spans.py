@@ -1,12 +1,15 @@
 """What the dispatcher hands a backend, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastopt.arrays.memory import Array
-from fastopt.rules import Custom, Rule
+from fastopt.rules import Rule
+from fastopt.rules.base import MAX_SLOTS
+from fastopt.rules.options import ranges_of
 
 # Mirrors of csrc/fastopt.h, which Numba's kernels read too. A test holds them to the header.
 CLOCK = np.dtype([("step", np.int64), ("mu_product", np.float64)])
@@ -22,11 +25,27 @@ RULE = np.dtype(
     [("kind", np.int32), ("window", np.int32)]
     + [(name, np.float64) for name in _RULE_NUMBERS.split()]
     + [(name, np.bool_) for name in _RULE_FLAGS.split()]
-    + [("reserved", np.uint64, 8)],
+    + [("slots", np.float64, MAX_SLOTS)],
     align=True,
 )
-_EVERY_RULES = ("maximize", "weight_decay", "decoupled_weight_decay", "ema_decay")
+_FIELD_NAMES = {"betas[0]": "beta1", "betas[1]": "beta2", "momentum_form": "averaged_momentum"}
 _LR_WORD = RULE.fields["lr"][1] // 8 if RULE.fields else 0
+
+
+@cache
+def places(kind: Any) -> dict[str, str | int]:
+    """Where each of a rule class's `scalars` lies in a RULE: in the field of its name and type,
+    or else in the next slot. Only the C library reads switches, since Numba compiles them in."""
+    found: dict[str, str | int] = {}
+    for name, value in kind().scalars.items():
+        field, is_switch = _FIELD_NAMES.get(name, name), isinstance(value, bool | str)
+        types = "b" if is_switch else "if" if isinstance(value, int) else "f"
+        is_free = field in (RULE.names or ())[:-1] and field not in found.values()
+        if is_free and RULE[field].kind in types:
+            found[name] = field
+        elif kind.kind is not None or not is_switch:
+            found[name] = sum(isinstance(place, int) for place in found.values())
+    return found
 
 
 class Group:
@@ -45,16 +64,15 @@ class Group:
 
     def set_rule(self, rule: Rule, ema_decay: float | None) -> None:
         self.rule, self.ema_decay = rule, ema_decay
-        values: dict[str, Any] = {**rule.hyperparameters, "lr": 0, "ema_decay": ema_decay or 0}
-        if isinstance(rule, Custom):  # whose own options mean nothing to the named fields
-            values = {name: values[name] for name in _EVERY_RULES}
-            values["reserved"] = np.array([*rule.numbers, *[0.0] * 8][:8]).view(np.uint64)
-        values["kind"] = -1 if rule.kind is None else rule.kind
-        values["beta1"], values["beta2"] = values.get(
-            "betas", (values.get("beta1", 0), values.get("beta2", 0))
-        )
-        values["averaged_momentum"] = values.get("momentum_form") == "average"
-        self.record[0] = tuple(values.get(name, 0) for name in RULE.names or ())
+        record = np.zeros(1, RULE)[0]
+        record["kind"], record["ema_decay"] = -1 if rule.kind is None else rule.kind, ema_decay or 0
+        for name, place in places(type(rule)).items():
+            value = 0 if name == "lr" else rule.scalars[name]
+            if isinstance(value, str):  # which is stored as its position among the choices
+                choices = next(ranges_of(x) for x in fields(rule) if x.name == name)[0].choices
+                value = choices.index(value) if choices else 0
+            (record["slots"] if isinstance(place, int) else record)[place] = value
+        self.record[0] = record
         self.set_lr(0.0 if callable(rule.lr) else rule.lr)
 
     def set_lr(self, lr: float) -> None:

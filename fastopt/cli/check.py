@@ -24,20 +24,6 @@ _KERNEL_BACKENDS = [name for name in backends.NAMES if name != "numpy"]
 _RULES = {rule.__name__: rule for rule in rules.BUILTIN}
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 
-# Each applies to the rules that have all of its options.
-_VARIANTS: list[dict[str, Any]] = [
-    {},
-    {"momentum": 0.9},
-    {"momentum": 0.9, "nesterov": True},
-    {"momentum": 0.9, "momentum_form": "average"},
-    {"centered": True},
-    {"centered": True, "momentum": 0.9},
-    {"eps_inside_sqrt": True},
-    {"amsgrad": True},
-    {"rowwise": True},
-    {"window": 3},
-]
-
 
 class Format(NamedTuple):
     weights: np.dtype
@@ -79,15 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _variants(kind: type[rules.Rule]) -> list[rules.Rule]:
-    return [kind(**x) for x in _VARIANTS if x.keys() <= {*kind.option_names()}]
-
-
 def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
     """Formats and extras are written apart from rules, so by default only AdamW meets them all."""
     for kind in kinds:
         for rule, storage, step in itertools.product(
-            _variants(kind), _WIDE + _NARROW, ("plain", "fused", "sparse")
+            kind.examples(), _WIDE + _NARROW, ("plain", "fused", "sparse")
         ):
             if step == "plain":
                 needed = storage in _WIDE or rule == rules.AdamW()

@@ -22,22 +22,10 @@ from fastopt.training.loop import fit
 
 from .spirals import Network, spirals
 
-# Each rule, at a rate that suits the spirals.
-_RULES: dict[str, rules.Rule] = {
-    rule.name: rule
-    for rule in (
-        rules.SGD(0.1, momentum=0.9),
-        rules.Adagrad(0.2),
-        rules.RMSprop(0.01),
-        rules.Adadelta(3.0),
-        rules.AdaDec(1.0),
-        rules.Adam(0.02),
-        rules.AdamW(0.02),
-        rules.Adamax(0.03),
-        rules.NAdam(0.02),
-        rules.RAdam(0.05),
-        rules.Lion(0.005),
-    )
+# Each rule in its first variant that keeps state, which gives SGD momentum.
+_RULES = {
+    kind.__name__: max(kind.examples(), key=lambda x: bool(x.states)).edited(lr=kind.demo_lr)
+    for kind in rules.BUILTIN
 }
 VERIFIED_STEPS = 2  # the second reads the state that the first wrote
 TIMED_STEPS = 7

@@ -1,37 +1,13 @@
 """Update rules: immutable hyperparameters, and the state that each rule keeps."""
 
-from .base import Rule, State
-from .builtin import (
-    BUILTIN,
-    SGD,
-    AdaDec,
-    Adadelta,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Lion,
-    NAdam,
-    RAdam,
-    RMSprop,
-)
+from fastopt.state.declaration import State
+
+from . import builtin
+from .base import Rule
+from .builtin import *  # noqa: F403
 from .custom import Custom, custom
 
-__all__ = [
-    "BUILTIN",
-    "SGD",
-    "AdaDec",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Custom",
-    "Lion",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "Rule",
-    "State",
-    "custom",
-]
+BUILTIN: tuple[type[Rule], ...] = tuple(getattr(builtin, name) for name in builtin.__all__)
+
+__all__ = ["BUILTIN", "Custom", "Rule", "State", "custom"]
+__all__ += builtin.__all__

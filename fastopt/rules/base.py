@@ -1,33 +1,28 @@
 """What every rule has in common."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+import itertools
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from fastopt import validation
 from fastopt.state.declaration import State
 from fastopt.state.layout import init_state
 from fastopt.validation import Rate
 
+from .options import checked, ranges_of
+
 MAX_WINDOW = 1024
+MAX_SLOTS = 8  # for the options that a fastopt_rule has no field for
 
 
-def _betas(name: str, value: Any) -> tuple[float, ...]:
-    if not hasattr(value, "__len__") or len(value) != 2:
-        raise TypeError(f"{name} must be a pair of numbers, not {value!r}")
-    return tuple(validation.decay(f"{name}[{i}]", beta) for i, beta in enumerate(value))
+class Reduction(NamedTuple):
+    """A statistic that takes the place of the g² that a rule sees: the mean over the element's
+    row, or the sum over a window of this step and some earlier ones."""
 
-
-# A hyperparameter means the same in every built-in rule that has it.
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "lr": validation.rate,
-    "betas": _betas,
-    "window": lambda name, value: validation.integer(name, value, 1, MAX_WINDOW),
-    "momentum_form": lambda name, value: validation.choice(name, value, ("sum", "average")),
-    **dict.fromkeys(("momentum", "alpha", "rho"), validation.decay),
-    **dict.fromkeys(("dampening", "gamma"), validation.fraction),
-}
+    over: Literal["row", "window"]
+    earlier_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,60 +42,108 @@ class Rule:
         # Each rule declares it, at the position that it has among torch's arguments.
         weight_decay: float = field(default=0.0, kw_only=True)
 
-    kind: ClassVar[int | None] = None  # enum fastopt_kind, for the rules that the C library has
+    kind: ClassVar[int | None] = None  # its position in csrc/rules/all.h, if it is there
     keeps_product: ClassVar[bool] = False  # whether it uses its clock's mu_product
+    # Whether its formula returns the new weight, and not what to subtract from the old one. Such
+    # a formula is given the weight after any decoupled decay.
+    returns_weight: ClassVar[bool] = False
+    demo_lr: ClassVar[float] = 0.01  # a rate that suits the small network of `fastopt demo`
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            checked = self._checked(option.name, getattr(self, option.name))
-            object.__setattr__(self, option.name, checked)
-
-    def _checked(self, name: str, value: Any) -> Any:
-        is_flag = self.__dataclass_fields__[name].type is bool
-        return _CHECKS.get(name, validation.flag if is_flag else validation.amount)(name, value)
+        vars(self).update({x.name: checked(x, getattr(self, x.name), False) for x in fields(self)})
 
     def edited(self, **values: Any) -> Self:
-        """This rule with other values, as an edit between steps gives them."""
-        return replace(self, **values)
+        """This rule with other values, which need only be ones that a step can run on."""
+        declared = {x.name: x for x in fields(self)}
+        validation.known_options(self.name, values, declared)
+        changes = {name: checked(declared[name], x, True) for name, x in values.items()}
+        rule = object.__new__(type(self))  # without the constructor's stricter checks
+        vars(rule).update(self.hyperparameters, **changes)
+        return rule
 
     @classmethod
     def option_names(cls) -> list[str]:
         return [option.name for option in fields(cls)]
 
+    @classmethod
+    def examples(cls) -> list[Self]:
+        """A rule for each variant that its own options can select, with the default first."""
+        default, tried = cls(), {}
+        for x in fields(cls):
+            if x.name not in (*Rule.option_names(), "weight_decay"):
+                others = (3,) if type(x.default) is int else (0.9,) if x.default == 0 else ()
+                tried[x.name] = (x.default, *(ranges_of(x)[0].choices or others))
+        found = {default.variant: default}
+        for values in itertools.product(*map(dict.fromkeys, tried.values())):
+            with suppress(ValueError):  # these values are out of range, or do not go together
+                rule = cls(**dict(zip(tried, values, strict=True)))  # type: ignore[arg-type]
+                found.setdefault(rule.variant, rule)
+        return list(found.values())
+
     @property
     def name(self) -> str:
         return type(self).__name__
 
-    @property
-    def declared_states(self) -> tuple[State, ...]:
+    def declare_states(self) -> tuple[State, ...]:
         """Every array that the rule can keep, those that its options switch off included."""
         return ()
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        """What the kernels work out before the update. State for a row needs that row's mean."""
+        return ()
+
+    @cached_property
+    def declared_states(self) -> tuple[State, ...]:
+        """The rule's declarations, widened where a narrow format could not hold the array."""
+
+        def least_bytes(state: State) -> int:
+            if state.per == "row" or state.initial == "weights":
+                return 4
+            # Rows would cut through int8's blocks, and its signed codes can only start from zero.
+            return 2 if self.walks_rows or (state.signed and state.initial) else 1
+
+        declared = self.declare_states()
+        return tuple(x._replace(min_bytes=max(x.min_bytes, least_bytes(x))) for x in declared)
 
     @cached_property
     def states(self) -> tuple[State, ...]:
         """The arrays in use, in the order that kernels receive them."""
         return tuple(state for state in self.declared_states if state.when is not False)
 
-    @property
+    @cached_property
     def walks_rows(self) -> bool:
-        """Whether the g² that the rule sees is its row's mean, with one state per row."""
-        return False
+        """Whether kernels take a parameter one whole row at a time."""
+        return any(reduction.over == "row" for reduction in self.reductions)
 
-    @property
+    @cached_property
     def history_length(self) -> int:
-        """How many earlier steps' g² are added to the one that the rule sees."""
-        return 0
+        """How many earlier steps' g² are kept."""
+        return sum(reduction.earlier_steps for reduction in self.reductions)
 
     @cached_property
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.option_names()}
 
     @cached_property
+    def scalars(self) -> dict[str, Any]:
+        """The hyperparameters, with a tuple's members apart under names such as "betas[0]"."""
+        flat: dict[str, Any] = {}
+        for name, value in self.hyperparameters.items():
+            is_tuple = isinstance(value, tuple)
+            flat |= {f"{name}[{i}]": x for i, x in enumerate(value)} if is_tuple else {name: value}
+        return flat
+
+    @cached_property
+    def switches(self) -> tuple[Any, ...]:
+        """What decides the formula: its flags and choices, and which state is in use."""
+        chosen = [x for x in self.hyperparameters.values() if isinstance(x, bool | str)]
+        return (*chosen, *(state.name for state in self.states))
+
+    @cached_property
     def variant(self) -> tuple[Any, ...]:
         """What decides the code that runs, as opposed to the numbers that it runs on."""
-        switches = [x for x in self.hyperparameters.values() if isinstance(x, bool | str)]
-        names = [state.name for state in self.states]
-        return (type(self), self.history_length, self.weight_decay != 0, *switches, *names)
+        return (type(self), self.reductions, self.weight_decay != 0, *self.switches)
 
     def init(
         self, param: Any, *, state_dtype: Any = None, master_weights: bool = True, ema: bool = False

@@ -146,6 +146,11 @@ class Formula:
         return self._terms[key]
 
 
+def smallest_normal(like: Any) -> Term:
+    """That of the kernel's arithmetic, as a term of the same formula as `like`."""
+    return like.formula.input("tiny", varies=False)
+
+
 def in_order(results: Iterable[Term]) -> list[Term]:
     """All that the results depend on, each after its operands."""
     ordered: dict[int, Term] = {}

@@ -1,6 +1,7 @@
 """Finds a scalar function's formula by running it on terms, once for each way through its ifs."""
 
 import builtins
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .base import Rule
 from .terms import ELEMENTARY, Formula, Term, Undecided
 
 MAX_PATHS = 256
@@ -66,10 +68,12 @@ def _taking_terms(function: FunctionType) -> FunctionType:
     return copy
 
 
-def trace(
-    function: FunctionType,
-    formula: Formula,
-    call: Callable[[FunctionType], Sequence[Any]],
+def as_results(returned: Any) -> Sequence[Any]:
+    return returned if isinstance(returned, tuple | list) else [returned]
+
+
+def _trace(
+    function: FunctionType, formula: Formula, call: Callable[[FunctionType], Sequence[Any]]
 ) -> list[Term]:
     """The terms for what `call(function)` returns."""
     traced, runs = _taking_terms(function), itertools.count(1)
@@ -89,3 +93,48 @@ def trace(
         return [formula.either(condition, a, b) for a, b in zip(yes, no, strict=True)]
 
     return explore({})
+
+
+def _formula(function: FunctionType, rule: Rule) -> list[Term]:
+    formula, declared, slots = Formula(), rule.declared_states, itertools.count()
+
+    def stand_in(name: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(stand_in(f"{name}[{i}]", x) for i, x in enumerate(value))
+        return value if isinstance(value, bool | str) else formula.input(f"option {name}", False)
+
+    options = {name: stand_in(name, value) for name, value in rule.hyperparameters.items()}
+    inputs = {x: formula.input(x, varies=x == "g2") for x in ("g2", "t", "mu_product")}
+    named = {**inputs, "o": SimpleNamespace(**options), **options}
+    element = [formula.input(x, True) for x in ("w", "g")] + [
+        None if x.when is False else formula.input(f"state {next(slots)}", True) for x in declared
+    ]
+    taken = {x: named[x] for x in list(inspect.signature(function).parameters)[len(element) :]}
+    outputs = ["the step", *(x.name for x in declared), *["mu_product"] * rule.keeps_product]
+    unused = {1 + i for i, state in enumerate(declared) if state.when is False}
+
+    def call(function: FunctionType) -> list[Any]:
+        results = as_results(function(*element, **taken))
+        if len(results) != len(outputs):
+            raise TypeError(f"it must return {', '.join(outputs)}")
+        return [x for i, x in enumerate(results) if i not in unused]
+
+    return _trace(function, formula, call)
+
+
+_formulas: dict[tuple[Any, ...], list[Term]] = {}
+
+
+def formula_of(function: FunctionType, rule: Rule) -> list[Term]:
+    """What a rule's function returns under the rule's switches, without the unused state.
+
+    Its inputs are "w", "g", "g2", "t", "mu_product", "tiny", "state 0" and so on, and for each
+    number among the options one such as "option lr" or "option betas[0]".
+    """
+    key = type(rule), rule.switches
+    if key not in _formulas:
+        try:
+            _formulas[key] = _formula(function, rule)
+        except Exception as error:
+            raise TypeError(f"{rule.name} cannot become a kernel: {error}") from error
+    return _formulas[key]

@@ -1,7 +1,9 @@
 """Python's copies of the C library's structs, constants, defaults and state layout match it."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from fastopt.backends.spans import CLOCK, RULE, Group
 from fastopt.backends.table import PARAM
 from fastopt.formats import dtypes as formats
 from fastopt.formats.int8 import scale_name
-from fastopt.rules.base import MAX_WINDOW
+from fastopt.rules.base import MAX_SLOTS, MAX_WINDOW
 
 
 def dtype_of(ctype):
@@ -56,8 +58,9 @@ def test_constants():
         for dtype, code in formats.DTYPE_CODES.items()
     }
     assert codes == ffi.typeof("enum fastopt_dtype").relements
+    assert MAX_SLOTS == lib.FASTOPT_SLOTS
     kinds = {f"FASTOPT_{rule.__name__.upper()}": rule.kind for rule in rules.BUILTIN}
-    assert kinds == ffi.typeof("enum fastopt_kind").relements
+    assert kinds.items() >= ffi.typeof("enum fastopt_kind").relements.items()
 
 
 def test_noise_constants():
@@ -68,8 +71,36 @@ def test_noise_constants():
 
 @each("rule", PLAIN)
 def test_defaults(rule):
+    assert lib.fastopt_kind_named(rule.name.encode()) == rule.kind
     in_c = ffi.new("fastopt_rule *", lib.fastopt_default_rule(rule.kind))
     assert np.frombuffer(ffi.buffer(in_c), RULE) == Group(rule).record
+
+
+def accepted(make):
+    with suppress(ValueError):
+        return make()
+
+
+@each("rule", PLAIN)
+def test_each_number_has_the_same_place_and_ranges(rule):
+    param, size = ffi.new("fastopt_param *"), ffi.new("size_t *")
+    for name, default in rule.scalars.items():
+        option, _, index = name.removesuffix("]").partition("[")
+        c_name = f"beta{int(index) + 1}" if option == "betas" else name
+        values = {float: (-2.0, -1.0, -0.5, -4e-21, 0.0, 0.5, 1.0, 2.0, np.inf), int: (0, 1, 2000)}
+        for value in values.get(type(default), ()):
+            edit = {option: value}
+            if index:
+                edit[option] = [*getattr(rule, option)]
+                edit[option][int(index)] = value
+            edited = accepted(partial(rule.edited, **edit))
+            param.rule = in_c = ffi.new("fastopt_rule *", lib.fastopt_default_rule(rule.kind))
+            status = lib.fastopt_set_hyperparameter(in_c, c_name.encode(), value)
+            assert status == (lib.FASTOPT_OK if edited else lib.FASTOPT_BAD_HYPERPARAMETER), edit
+            if edited:
+                assert np.frombuffer(ffi.buffer(in_c), RULE) == Group(edited).record
+                starts = lib.fastopt_state_size(param, ffi.NULL, size) == lib.FASTOPT_OK
+                assert starts == bool(accepted(partial(replace, rule, **edit))), edit
 
 
 # Halfway between two bfloat16 values.

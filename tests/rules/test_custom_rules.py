@@ -14,7 +14,7 @@ from table import FORMATS, bits, each, normal, train
 
 import fastopt
 from fastopt import Rows, rules
-from fastopt.backends.numba import custom as generator
+from fastopt.backends.numba import generator
 from fastopt.rules import State, custom
 
 M, V = State("m", signed=True), State("v", signed=False)

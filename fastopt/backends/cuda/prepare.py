@@ -18,8 +18,8 @@ from .measure import header_at, norm_of
 from .records import GRAD, INDEX, LAST_RANK, RANK_BITS, SIBLINGS
 from .threads import fence, never_inlined
 
-# What it tells them, beside the rule's constants. The first is one of the three actions.
-ACTION, ALIGNED, PLANES, WEIGHT_PHASE, STATE_PHASE = range(5)
+# What that thread tells the others, beside the rule's constants. ACTION is one of three.
+ACTION, ALIGNED, WEIGHT_PHASE, STATE_PHASE = range(4)
 FACTS = STATE_PHASE + MAX_STATES
 NOTHING, ZERO_ONLY, UPDATE = range(3)
 
@@ -72,7 +72,6 @@ def _note_facts(header: int, span: int, step: int, facts: Any) -> None:
     if word(span, records.HISTORY):
         addresses |= 4 * word(span, records.SIZE)  # where its second plane starts
     facts[ALIGNED] = addresses & ALIGNMENT - 1 == 0
-    facts[PLANES] = _rule_at(word(span, records.RULE))["window"] - 1
 
 
 @scalar

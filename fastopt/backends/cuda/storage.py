@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt.backends.numba.formats import (
+    HALVES,
     block_noise,
     block_scale,
     decode_int8,
@@ -17,7 +18,6 @@ from fastopt.backends.numba.formats import (
     peak_bits,
 )
 from fastopt.backends.numba.primitives import f32, i32, maximum, scalar, select
-from fastopt.backends.numba.storage import _HALVES
 from fastopt.formats.dtypes import BLOCK, FLOAT32, FLOAT64, INT8_CODES
 from fastopt.formats.dtypes import LOW_BITS as LOW_BITS_DTYPE
 
@@ -73,8 +73,8 @@ def floats(dtype: np.dtype, real: np.dtype, width: int) -> Floats:
     if dtype == real:
         return Floats(load, store)
     to_real = _to_real(real)
-    widen, narrow = _HALVES[dtype][:2] if dtype in _HALVES else (to_real, _to_real(dtype))
-    through = f32 if dtype in _HALVES else narrow
+    widen, narrow = HALVES[dtype][:2] if dtype in HALVES else (to_real, _to_real(dtype))
+    through = f32 if dtype in HALVES else narrow
 
     @scalar
     def read_floats(address: int, place: Place) -> Pack:
@@ -98,9 +98,9 @@ def _plain(position: int, dtype: np.dtype, real: np.dtype, width: int, noise: An
     def write_wide(span: int, place: Place, values: Pack, phase: int) -> None:
         write_floats(word(span, position), place, values)
 
-    if dtype not in _HALVES:
+    if dtype not in HALVES:
         return Codec(read, scalar(write_wide))
-    store, rounded = access(dtype, width).store, _HALVES[dtype].round
+    store, rounded = access(dtype, width).store, HALVES[dtype].round
     elements = lanes(real, width).elements
 
     @scalar
@@ -116,7 +116,7 @@ def weights(dtype: np.dtype, has_low_bits: bool, real: np.dtype, width: int) -> 
     if not has_low_bits:
         return _plain(WEIGHTS, dtype, real, width, hashed_noise)
     load, store = access(LOW_BITS_DTYPE, width)[:2]
-    split, join = _HALVES[dtype].split, _HALVES[dtype].join
+    split, join = HALVES[dtype].split, HALVES[dtype].join
 
     @scalar
     def read_master(span: int, place: Place) -> Pack:

@@ -55,7 +55,7 @@ class Table:
         self._new_rows[index] = rows
 
     def upload(self) -> None:
-        """Within a turn of the device's queue."""
+        """Call this inside `queue.on`."""
         while self._new_rows:
             index, rows = self._new_rows.popitem()
             self.spans["row_count"][index], lists = _row_lists(rows)

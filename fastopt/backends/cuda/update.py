@@ -1,6 +1,5 @@
 """The kernel that updates every span of one kind: decode a pack, apply the rule, encode."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +8,16 @@ import numpy as np
 
 from fastopt.backends.numba.element import (
     Element,
+    Reals,
     average,
+    by_slot,
+    clips_or_decays,
     condition,
     element_of,
     needs_conditioning,
     value_limit,
 )
-from fastopt.backends.numba.primitives import Real, like, minimum, scalar, select
+from fastopt.backends.numba.primitives import like, minimum, scalar, select
 from fastopt.backends.spans import Span
 from fastopt.formats.dtypes import BLOCK, FLOAT64, MAX_STATES, wide_dtype
 
@@ -28,7 +30,6 @@ from .prepare import (
     ALIGNED,
     FACTS,
     NOTHING,
-    PLANES,
     STATE_PHASE,
     UPDATE,
     WEIGHT_PHASE,
@@ -47,9 +48,10 @@ class Kind(NamedTuple):
     grad: np.dtype
     copy: np.dtype | None
     states: tuple[tuple[np.dtype, bool], ...]  # type, and whether signed
-    extras: frozenset[str]  # of "history", "low_bits" and "ema"
+    extras: frozenset[str]  # of "low_bits" and "ema"
     is_sparse: bool
-    by_row: bool
+    by_row: bool  # whether it takes each row's mean g²
+    planes: int  # earlier steps in a window's sum
 
     @staticmethod
     def of(span: Span) -> "Kind":
@@ -60,9 +62,10 @@ class Kind(NamedTuple):
             dtype if span.grad is None else span.grad.dtype,
             None if span.copy is None else span.copy.dtype,
             tuple((span.state[x.name].dtype, x.signed) for x in rule.states),
-            frozenset({"history", "low_bits", "ema"}.intersection(span.state)),
+            frozenset({"low_bits", "ema"}.intersection(span.state)),
             span.rows is not None,
             rule.walks_rows,
+            rule.history_length,
         )
 
     @property
@@ -84,29 +87,30 @@ class Kind(NamedTuple):
         states = (f"{dtype.name}{'s' * signed}" for dtype, signed in self.states)
         copy = [] if self.copy is None else ["copy", self.copy.name]
         parts = self.weights.name, self.grad.name, *states, *sorted(self.extras), *copy
-        return "_".join((self.element.name, *parts)) + "_rows" * self.is_sparse
+        loop = "_rows" * self.is_sparse + "_means" * self.by_row + f"_{self.planes}"
+        return "_".join((self.element.name, *parts)) + loop
 
 
 @scalar
 def _conditioned(k: Any, g: Pack, w: Pack) -> Pack:
-    if (k[2] < like(k[2], math.inf)) | (k[3] != like(k[3], 0)):  # a bound on values, or L2 decay
+    if clips_or_decays(k):
         return each(condition, (k, g, w, True, True))
     return each(condition, (k, g, w, False, False))
 
 
-def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
+def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
     real, width, update, by_row = kind.real, kind.width, kind.element.update, kind.by_row
-    has_history, has_ema, has_copy = (
-        "history" in kind.extras,
-        "ema" in kind.extras,
-        kind.copy is not None,
-    )
+    planes, has_history, row_slots = kind.planes, kind.planes > 0, kind.element.row_slots
+    has_ema, has_copy = "ema" in kind.extras, kind.copy is not None
     read_weights, write_weights = storage.weights(
         kind.weights, "low_bits" in kind.extras, real, width
     )
-    codecs = [storage.state(slot, *form, real, width) for slot, form in enumerate(kind.states)]
-    codecs = [*([] if by_row else codecs), *[storage.absent(real, width)] * MAX_STATES]
-    (read0, write0), (read1, write1), (read2, write2), (read3, write3) = codecs[:MAX_STATES]
+    (read0, write0), (read1, write1), (read2, write2), (read3, write3) = (
+        storage.state(slot, *kind.states[slot], real, width)
+        if kind.element.element_slots >> slot & 1
+        else storage.absent(real, width)
+        for slot in range(MAX_STATES)
+    )
     read_wide, write_wide = storage.floats(real, real, width)
     write_copy = storage.floats(real if kind.copy is None else kind.copy, real, width).write
     read_gradient = gradient(kind.grad, kind.is_sparse, real, width).read
@@ -115,10 +119,13 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
 
     @scalar
     def update_pack(
-        span: int, place: Place, step: Any, row: int, sources: Sources, of_row: tuple[Real, Real]
-    ) -> tuple[bool, Real]:
-        """Returns whether the guard held an element back, and a row-wise rule's new state."""
-        k, conditioned, ema_rate, phases, planes = step
+        span: int, place: Place, step: Any, row: int, sources: Sources, of_row: Any
+    ) -> tuple[bool, Reals]:
+        """Returns whether the guard held an element back, and the row's new state.
+
+        `of_row` has the row's mean g² and its state, where the rule has those.
+        """
+        k, conditioned, ema_rate, phases = step
         w, g = read_weights(span, place), read_gradient(span, place, row, sources)
         state = read0(span, place), read1(span, place), read2(span, place), read3(span, place)
         ema = read_wide(word(span, EMA), place) if has_ema else zeros
@@ -127,7 +134,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
         square = g2 = each(operator.mul, (g, g))
         if by_row:
             g2 = each(operator.add, (zeros, of_row[0]))
-            state = each(operator.add, (zeros, of_row[1])), state[1], state[2], state[3]
+            state = each(by_slot, (row_slots, of_row[1], state))
         if has_history:
             plane_bytes = word(span, SIZE) * real_size
             for plane in range(planes):
@@ -152,7 +159,8 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
         if has_copy:  # noqa: SIM102 (Numba prunes only a bare constant)
             if word(span, COPY):
                 write_copy(word(span, COPY), place, w)
-        return fold(operator.or_, only_present(held, place)), state[0][0]
+        first_lane = state[0][0], state[1][0], state[2][0], state[3][0]
+        return fold(operator.or_, only_present(held, place)), first_lane
 
     return update_pack
 
@@ -160,7 +168,8 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Real]]:
 def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     width, update_pack = kind.width, _pack_updater(kind)
     zero_gradient = gradient(kind.grad, False, kind.real, width).zero
-    tile, team, unused = WARP * width, BLOCK // width, (kind.real.type(0),) * 2
+    tile, team, zero = WARP * width, BLOCK // width, kind.real.type(0)
+    unused = zero, (zero,) * MAX_STATES
 
     @scalar
     def update_dense(
@@ -197,7 +206,11 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     read_gradient, zero_gradient = gradient(kind.grad, is_sparse, real, width)
     read_weights = storage.weights(kind.weights, "low_bits" in kind.extras, real, width).read
     load_state, store_state = access(real)[2:]
-    row_at = sparse_row if is_sparse else dense_row
+    row_at, row_slots = sparse_row if is_sparse else dense_row, kind.element.row_slots
+
+    @scalar
+    def of_row(span: int, row: int, slot: int) -> Any:
+        return load_state(word(span, STATE + slot), row) if row_slots >> slot & 1 else zero
 
     @scalar
     def update_rows(
@@ -212,9 +225,9 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
         lane, first, stride = team_of_thread(entry, threads)
         for number in range(first, count, stride):
             row, sources = row_at(span, number)
-            mean = state = new_state = zero
+            mean, low = zero, (of_row(span, row, 0), of_row(span, row, 1))
+            state = new_state = low[0], low[1], of_row(span, row, 2), of_row(span, row, 3)
             if by_row:
-                state = new_state = load_state(word(span, STATE), row)
                 for column in range(lane * width, row_width, team * width):
                     place = place_in_row(row, column, row_width, width, aligned)
                     g = read_gradient(span, place, row, sources)
@@ -229,8 +242,9 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
                     held |= bad
                 if zeroes:
                     zero_gradient(span, place, row, sources)
-            if by_row and lane == 0:
-                store_state(word(span, STATE), row, new_state)
+            for slot in range(MAX_STATES):
+                if row_slots >> slot & 1 and lane == 0:
+                    store_state(word(span, STATE + slot), row, new_state[slot])
         return held
 
     return update_rows
@@ -256,7 +270,7 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
             return
         k, at = load_constants(constants), STATE_PHASE
         phases = facts[WEIGHT_PHASE], facts[at], facts[at + 1], facts[at + 2], facts[at + 3]
-        step = k, needs_conditioning(k), constants[count], phases, facts[PLANES]
+        step = k, needs_conditioning(k), constants[count], phases
         zeroes = word(header, records.ZERO_GRADS) != 0
         if loop(span, entry, step, facts[ALIGNED] != 0, facts[ACTION] == UPDATE, zeroes):
             blame(header, serial, records.LAST_RANK - word(entry, INDEX))

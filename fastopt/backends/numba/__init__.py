@@ -1,1 +1,1 @@
-"""The Numba backends, `cpu` and `cuda`. They share `rules`, `element` and `formats`."""
+"""The Numba backend on the CPU. CUDA shares its scalar code: `rules`, `element` and `formats`."""

@@ -25,7 +25,7 @@ from .records import CLOCK, PARAM, RULE
 
 
 def _digest() -> str:
-    sources = [path for path in Path(__file__).parent.glob("*.py") if "cuda" not in path.name]
+    sources = Path(__file__).parent.glob("*.py")
     texts = [path.read_bytes() for path in (*sorted(sources), Path(formats.__file__))]
     processor = cpu_target.target_context.codegen().magic_tuple()
     settings = [

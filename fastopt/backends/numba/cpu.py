@@ -8,27 +8,32 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from fastopt.arrays.memory import Array, address
+from fastopt.backends import pool
 from fastopt.backends.spans import Extras, Outcome, Span
 from fastopt.backends.table import TablePlan
 from fastopt.formats.dtypes import FLOAT64
 from fastopt.rules import Rule
 
-from . import pool, runs, step, tasks
+from . import helpers, runs, step, tasks
 from .compiler import kernel
 from .element import norm_limit
-from .records import JOB, OUT_OF_MEMORY, SPAN, TASK_BYTES, TASK_RECORDS
+from .records import DETAILS, JOB, OUT_OF_MEMORY, TASK_BYTES, TASK_RECORDS
 from .stages import Form, measuring_stages, stages_for
 
-_TRIPLE, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
+_, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("NUMBA_DISABLE_JIT is set")
-if not _TRIPLE.startswith(("x86_64", "aarch64", "arm64")) or "windows" in _TRIPLE:
-    raise ImportError(f"it needs Linux or macOS on x86-64 or AArch64, not {_TRIPLE}")
 
 
 def describe() -> str:
     return f"Numba {numba.__version__} for {_PROCESSOR or 'any processor'}"
+
+
+def _parallel_for(openmp: pool.OpenMP | None) -> tuple[int, ...]:
+    if pool.POOL:
+        return pool.addresses(openmp)
+    return kernel(helpers.parallel_for).address, kernel(helpers.help_once).address
 
 
 class Plan(TablePlan):
@@ -40,15 +45,16 @@ class Plan(TablePlan):
         self._rules: dict[Form, Rule] = {
             form: span.group.rule for form, span in zip(self._forms, spans, strict=True)
         }
-        self._spans = np.zeros(len(spans), SPAN)
+        self._details = np.zeros(len(spans), DETAILS)
         self._tasks = np.empty((TASK_RECORDS + 1) * TASK_BYTES, np.uint8)
         self.job = np.zeros(1, JOB)
         self._job, self._job_at = self.job[0], address(self.job)
         self._steps_taken = memoryview(counter)
         self._all_float64 = all(form.weights == FLOAT64 for form in self._rules)
-        self._job["params"], self._job["spans"] = address(self.table), address(self._spans)
+        self._job["params"], self._job["details"] = address(self.table), address(self._details)
         self._job["tasks"] = -(-address(self._tasks) // TASK_BYTES) * TASK_BYTES
         self._job["count"] = len(spans)
+        self._job["thread_cost"] = 1 if pool.POOL else helpers.THREAD_COST
         self._is_prepared = False
 
     def configure(self, extras: Extras) -> None:
@@ -65,14 +71,14 @@ class Plan(TablePlan):
         job["seed"], job["threads"] = extras.seed, extras.threads
         job["counter"] = address(self.counter) if extras.counted else 0
         if extras.threads > 1:
-            job["parallel_for"], job["parallel_context"] = pool.parallel_for(extras.openmp)
+            job["parallel_for"], job["parallel_context"] = _parallel_for(extras.openmp)
 
     def _compile(self, updating: bool) -> None:
         found = {
             form: stages_for(form, rule, self.extras) if updating else measuring_stages(form.grad)
             for form, rule in self._rules.items()
         }
-        self._spans["stages"] = [found[form] for form in self._forms]
+        self._details["stages"] = [found[form] for form in self._forms]
         needed: list[Any] = [tasks.run_pass, tasks.work, runs.measure]
         needed += [runs.update] * updating + [step.find_rows] * bool(self.table["sparse"].any())
         for function in needed:

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.backends.spans import RULE
-from fastopt.formats.dtypes import FLOAT64
 from fastopt.rules import Rule
 
-from . import custom
+from . import generator
 from .primitives import Real, head, like, maximum, minimum, peak, scalar, select
-from .rules import Reals, ScalarRule, scalar_rule
 
-SHARED = 6  # constants that come before the rule's own: four for `condition`, decay and limit
-MAX_CONSTANTS = SHARED + custom.MAX_CONSTANTS
+Reals = tuple[Real, ...]
+
+# A step's constants `k` start with these, and go on with the rule's own. The two factors scale the
+# gradient, MAX_VALUE clips it, L2 and DECAY are the two kinds of weight decay, and LIMIT is the
+# guard's.
+FIRST_FACTOR, SECOND_FACTOR, MAX_VALUE, L2, DECAY, LIMIT, SHARED = range(7)
+MAX_CONSTANTS = SHARED + generator.MAX_CONSTANTS
 
 
 def value_limit(all_float64: bool) -> float:
@@ -54,16 +56,20 @@ def shared_constants(r: Any, factor: float, max_value: float, limit: float) -> R
 
 
 @scalar
+def clips_or_decays(k: Any) -> bool:
+    return (k[MAX_VALUE] < like(k[L2], math.inf)) | (k[L2] != like(k[L2], 0))
+
+
+@scalar
 def needs_conditioning(k: Any) -> bool:
     """If not, `condition` changes no finite gradient."""
-    return (k[0] != 1) | (k[1] != 1) | (k[2] < math.inf) | (k[3] != 0)
+    return (k[FIRST_FACTOR] != 1) | (k[SECOND_FACTOR] != 1) | clips_or_decays(k)
 
 
 @scalar
 def condition(k: Reals, g: Real, w: Real, may_clip: bool = True, may_decay: bool = True) -> Real:
     """The gradient that the rule sees: unscaled, clipped, turned by maximize, with L2 decay."""
-    first, second, bound, l2 = k[:4]
-    g = g * first * second
+    g, bound, l2 = g * k[FIRST_FACTOR] * k[SECOND_FACTOR], k[MAX_VALUE], k[L2]
     if may_clip:
         g = minimum(maximum(g, -bound), bound) + (g - g)  # clipping must not hide an infinity
     return select(l2 != like(g, 0), g + l2 * w, g) if may_decay else g
@@ -87,6 +93,17 @@ def fits(limit: Real, g: Real, w: Real, moved: Real, state: Reals) -> bool:
     return maximum(peak(weight, state), gradient) < bound
 
 
+@scalar
+def by_slot(mask: int, a: Reals, b: Reals) -> Reals:
+    """For each of the MAX_STATES slots, a's value if the mask has that bit, and else b's."""
+    return (
+        select(mask & 1 != 0, a[0], b[0]),
+        select(mask & 2 != 0, a[1], b[1]),
+        select(mask & 4 != 0, a[2], b[2]),
+        select(mask & 8 != 0, a[3], b[3]),
+    )
+
+
 class Element(NamedTuple):
     """A rule's scalar functions for one type of arithmetic.
 
@@ -95,7 +112,8 @@ class Element(NamedTuple):
     load(out) -> k
     update(k, w, g, g2, state) -> (w, state, held)
         `g` is conditioned, and `state` has MAX_STATES values, of which the unused pass through.
-        Where the guard `held` an element, it returns what it was given.
+        Where the guard `held` an element, it returns what it was given; but a row's state moves
+        on unless it is itself out of range.
     product_after(r, t, product) -> the clock's product after step t, a float64
     """
 
@@ -105,20 +123,35 @@ class Element(NamedTuple):
     update: Callable[..., tuple[Real, Reals, bool]]
     product_after: Callable[[Any, float, float], float]
     constant_count: int
-    state_count: int
+    element_slots: int  # a bit for each slot of state that has one value per element
+    row_slots: int  # and per row
+
+
+_elements: dict[Any, Element] = {}
 
 
 def element_of(rule: Rule, real: np.dtype) -> Element:
     """Rules that run the same code get the same object."""
-    return _element(scalar_rule(rule), real, len(rule.states), rule.walks_rows)
+    if (key := (rule.variant, real)) not in _elements:
+        masks = (
+            sum(1 << slot for slot, state in enumerate(rule.states) if state.per == per)
+            for per in ("element", "row")
+        )
+        _elements[key] = _element(generator.scalar_rule(rule), real, rule.returns_weight, *masks)
+    return _elements[key]
 
 
 @cache
-def _element(rule: ScalarRule, real: np.dtype, state_count: int, by_row: bool) -> Element:
-    prepare_rule, update_rule, product_after = rule
-    tiny = 2.0**-1022 if real == FLOAT64 else 2.0**-126
-    with np.errstate(all="ignore"):
-        count = SHARED + len(prepare_rule(np.zeros(1, RULE)[0], np.float64(1), 1.0, tiny))
+def _element(
+    rule: generator.ScalarRule,
+    real: np.dtype,
+    returns_weight: bool,
+    element_slots: int,
+    row_slots: int,
+) -> Element:
+    prepare_rule, update_rule, count = rule.prepare, rule.update, SHARED + rule.constant_count
+    tiny, used = float(np.finfo(real).tiny), (element_slots | row_slots).bit_length()
+    zero = real.type(0)
 
     def prepare(
         out: Any, r: Any, steps: int, product: float, factor: float, max_value: float, limit: float
@@ -132,17 +165,20 @@ def _element(rule: ScalarRule, real: np.dtype, state_count: int, by_row: bool) -
         return head(out, count)
 
     def update(k: Reals, w: Real, g: Real, g2: Real, state: Reals) -> tuple[Real, Reals, bool]:
-        decay, limit = k[4:SHARED]
-        change, new = update_rule(k[SHARED:], w, g, g2, state[:state_count])
-        moved = w * decay - change
-        fine = fits(limit, g, w, moved, new)
-        state_fits = peak(like(w, 0), new) < peak(limit, ()) if by_row else fine
-        kept = select(state_fits, new + state[state_count:], state)
+        decayed, limit = w * k[DECAY], k[LIMIT]
+        result, new = update_rule(k[SHARED:], decayed if returns_weight else w, g, g2, state)
+        moved = result if returns_weight else decayed - result
+        fine = fits(limit, g, w, moved, new[:used])
+        kept = select(fine, new, state)
+        if row_slots:
+            row_fits = peak(zero, by_slot(row_slots, new, (zero, zero, zero, zero))) < peak(
+                limit, ()
+            )
+            kept = by_slot(row_slots, select(row_fits, new, state), kept)
         return select(fine, moved, w), kept, not fine
 
-    name = f"{update_rule.__name__}{'_by_row' * by_row}_{real.name}"
+    name = f"{rule.name}_{element_slots:x}{row_slots:x}{'w' * returns_weight}_{real.name}"
     for function in (prepare, load, update):
         function.__qualname__ = f"{function.__name__}_{name}"  # which compiled code is named after
-    return Element(
-        name, scalar(prepare), scalar(load), scalar(update), product_after, count, state_count
-    )
+    compiled = scalar(prepare), scalar(load), scalar(update), rule.product_after
+    return Element(name, *compiled, count, element_slots, row_slots)

@@ -5,9 +5,10 @@ Values are float32. Codes are integers of any type on the way in, and in the ran
 """
 
 import math
+from collections import namedtuple
 from typing import Any
 
-from fastopt.formats.dtypes import BLOCK, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
 
 from .primitives import (
     Real,
@@ -163,6 +164,13 @@ def join_f16(visible: int, low: int) -> Real:
     unit = f16_unit(bits_of(magnitude) + (count >> 31))  # half as large just below a power of two
     total = magnitude + f32(count) * f32(2.0**-15) * unit
     return signed_like(x, float_of(maximum(bits_of(total), 0)))
+
+
+Half = namedtuple("Half", "widen narrow round split join")
+HALVES = {
+    BFLOAT16: Half(widen_bf16, narrow_bf16, round_bf16, split_bf16, join_bf16),
+    FLOAT16: Half(widen_f16, narrow_f16, round_f16, split_f16, join_f16),
+}
 
 
 @scalar

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.formats.dtypes import MAX_STATES
 from fastopt.rules import Rule
 
 from .compiler import kernel
@@ -16,6 +17,7 @@ from .records import (
     FRAME,
     JOB,
     PARAM,
+    ROW_STATE_AT,
     RULE,
     STAGES,
     STATE,
@@ -64,7 +66,8 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
     element, by_row, windowed = element_of(rule, real), rule.walks_rows, rule.history_length > 0
     conditions, (_, clips, decays) = any(conditioning), conditioning
     load, update, zero = element.load, element.update, real.type(0)
-    count = 0 if by_row else element.state_count
+    has0, has1, has2, has3 = (bool(element.element_slots >> i & 1) for i in range(MAX_STATES))
+    row_slots = element.row_slots
 
     def loop(frame: int, weights_at: int, grads_at: int, n: int) -> int:
         x, k = record(frame, FRAME), load(pointer(frame + CONSTANTS_AT, real))
@@ -72,30 +75,33 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
         s0, s1 = _state_values(frame, 0, real), _state_values(frame, 1, real)
         s2, s3 = _state_values(frame, 2, real), _state_values(frame, 3, real)
         window, row_mean = pointer(x.scratch, real), like(zero, x.row_mean)
-        row_state = like(zero, x.row_state) if by_row else zero
+        row = head(pointer(frame + ROW_STATE_AT, real), MAX_STATES)
         if windowed:
             _sum_window(x, grads, n, real)
-        if by_row:
-            s0[0] = update(k, zero, zero, row_mean, (row_state, zero, zero, zero))[1][0]
+        if row_slots:  # whose new values depend on no element of the row
+            new_row = update(k, zero, zero, row_mean, row)[1]
+            for slot in range(MAX_STATES):
+                if row_slots >> slot & 1:
+                    _state_values(frame, slot, real)[0] = new_row[slot]
         any_held = False
         for i in range(n):
             g = condition(k, grads[i], weights[i], clips, decays) if conditions else grads[i]
             g2 = row_mean if by_row else window[i] if windowed else g * g
             old = (
-                s0[i] if count > 0 else row_state,
-                s1[i] if count > 1 else zero,
-                s2[i] if count > 2 else zero,
-                s3[i] if count > 3 else zero,
+                s0[i] if has0 else row[0],
+                s1[i] if has1 else row[1],
+                s2[i] if has2 else row[2],
+                s3[i] if has3 else row[3],
             )
             weights[i], new, held = update(k, weights[i], g, g2, old)
             any_held |= held
-            if count > 0:
+            if has0:
                 s0[i] = new[0]
-            if count > 1:
+            if has1:
                 s1[i] = new[1]
-            if count > 2:
+            if has2:
                 s2[i] = new[2]
-            if count > 3:
+            if has3:
                 s3[i] = new[3]
             if windowed:
                 window[i] = select(held, like(g, -1), g * g)
@@ -103,7 +109,7 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
             _shift_window(x, n, real)
         return any_held
 
-    features = {"windowed": windowed, **conditioning._asdict()}
+    features = {"by_row": by_row, "windowed": windowed, **conditioning._asdict()}
     return kernel(loop, element.name, *(name for name in features if features[name])).address
 
 
@@ -132,7 +138,7 @@ def product_advance(element: Element) -> int:
         clock.mu_product = product_after(record(p.rule, RULE), clock.step + 1.0, clock.mu_product)
         return 0
 
-    return kernel(advance, product_after.__name__).address
+    return kernel(advance, element.name).address
 
 
 def conditioner(real: np.dtype) -> int:

@@ -30,10 +30,6 @@ def _call_named(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _on_x86(builder: Any) -> bool:
-    return builder.module.triple.startswith("x86")
-
-
 def _emit_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
@@ -84,7 +80,7 @@ def call(typing: Any, address: Any, *arguments: Any) -> Any:
 
 
 def libc(name: str, arity: int, result: Any = types.int32) -> Callable[..., int]:
-    """A C library function whose arguments are integers and pointers."""
+    """A function of libc or of the interpreter, whose arguments are integers and pointers."""
     return types.ExternalFunction(name, result(*[types.int64] * arity))
 
 
@@ -108,38 +104,14 @@ def atomic_load(typing: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-def _atomic(operation: str) -> Callable[[int, int], int]:
-    """A change to a word, which returns its old value."""
+@intrinsic
+def atomic_add(typing: Any, address: Any, x: Any) -> Any:
+    """Returns the word's old value."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw(operation, _word_at(builder, args[0]), args[1], _ORDER)
+        return builder.atomic_rmw("add", _word_at(builder, args[0]), args[1], _ORDER)
 
-    return intrinsic(lambda typing, address, x: (types.int64(types.int64, types.int64), emit))
-
-
-atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
-
-
-@intrinsic
-def atomic_move(typing: Any, address: Any, old: Any, new: Any) -> Any:
-    """Whether the word was `old`, and so is now `new`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        outcome = builder.cmpxchg(_word_at(builder, args[0]), args[1], args[2], _ORDER)
-        return builder.extract_value(outcome, 1)
-
-    return types.boolean(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
-def pause(typing: Any) -> Any:
-    """Tell the processor that this is a spin loop."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if _on_x86(builder):
-            _call_named(builder, "llvm.x86.sse2.pause", _VOID)
-
-    return types.none(), emit
+    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic
@@ -152,15 +124,18 @@ def prefetch(typing: Any, address: Any) -> Any:
     return types.none(types.int64), emit
 
 
-def _swap_float_mode(builder: Any, mode: Any) -> Any:
-    if not _on_x86(builder):
+def _swap_float_mode(builder: Any, mode: Any = None) -> Any:
+    """Sets `mode`, or else the kernels' own. On other processors than these two it does nothing."""
+    if builder.module.triple.startswith(("aarch64", "arm64")):
         old = _call_named(builder, "llvm.aarch64.get.fpcr", _WORD)
-        _call_named(builder, "llvm.aarch64.set.fpcr", _VOID, mode)
+        _call_named(builder, "llvm.aarch64.set.fpcr", _VOID, mode or _WORD(1 << 24))
         return old
+    if not builder.module.triple.startswith("x86_64"):
+        return _WORD(0)
     slot = cgutils.alloca_once(builder, _INT32)
     _call_named(builder, "llvm.x86.sse.stmxcsr", _VOID, slot)
     old = builder.zext(builder.load(slot), _WORD)
-    builder.store(builder.trunc(mode, _INT32), slot)
+    builder.store(builder.trunc(mode or _WORD(0x9FC0), _INT32), slot)
     _call_named(builder, "llvm.x86.sse.ldmxcsr", _VOID, slot)
     return old
 
@@ -169,11 +144,7 @@ def _swap_float_mode(builder: Any, mode: Any) -> Any:
 def enter_kernel_mode(typing: Any) -> Any:
     """Round to nearest, mask exceptions, and flush subnormals to zero, which would otherwise slow
     a step severalfold once moments have decayed. Returns the mode to restore."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _swap_float_mode(builder, _WORD(0x9FC0 if _on_x86(builder) else 1 << 24))
-
-    return types.int64(), emit
+    return types.int64(), lambda context, builder, _, args: _swap_float_mode(builder)
 
 
 @intrinsic

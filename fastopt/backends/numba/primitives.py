@@ -83,11 +83,6 @@ def float_of(bits: int) -> Real:
     return np.int32(i32(bits)).view(np.float32)
 
 
-@primitive(lambda bits: types.float64, _reinterpret)
-def double_of(bits: Any) -> float:
-    return np.uint64(bits).view(np.float64)
-
-
 def _emit_select(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     a, b = (
         context.cast(builder, args[i], signature.args[i], signature.return_type) for i in (1, 2)
@@ -169,9 +164,9 @@ def _ptx(builder: Any, instruction: str, constraints: str, result: Any, x: Any) 
 
 
 def _lacks_float16(context: Any) -> bool:
-    """Without F16C, LLVM would call conversion routines that the process may not have."""
+    """Without the instructions, LLVM would call conversions that the process may not have."""
     triple, _, features = context.codegen().magic_tuple()
-    return triple.startswith("x86") and "+f16c" not in features
+    return not (triple.startswith(("aarch64", "arm64")) or "+f16c" in features)
 
 
 def _widen_by_bits(code: int) -> Real:

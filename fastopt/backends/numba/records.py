@@ -41,32 +41,33 @@ PARAM_BYTES = PARAM.itemsize
 # The code for one rule in one storage, as addresses. An array that needs no decoding has 0.
 STAGES = words(
     "prepare loop advance condition add squares average measure_decode measure_add measure_squares "
-    "loop_conditions state_count by_row planes real_size is_wide",
+    "loop_conditions state_count by_row row_slots planes real_size is_wide",
     "limit",
     *((name, np.int64, STREAMS) for name in ("decode", "encode", "item_size")),
 )
 
-# Goes with each PARAM. A sparse gradient has `distinct` rows; `first` (by distinct row) and `next`
-# (by position; 0 ends a chain) are arrays of int32 positions in its rows.
-SPAN = words("stages distinct first next")
-SPAN_BYTES = SPAN.itemsize
+# What the kernels know of a span beyond its PARAM. A sparse gradient has `distinct` rows; `first`
+# (by distinct row) and `next` (by position; 0 ends a chain) are arrays of int32 positions.
+DETAILS = words("stages distinct first next")
+DETAILS_BYTES = DETAILS.itemsize
 
 # One array on its way through a tile. `side` holds its low bits or its scales.
 STREAM = words("data side tile decode encode item_size phase values")
 STREAM_BYTES = STREAM.itemsize
 
 # A thread's workspace. It starts with its streams, and `rule`, `stages` and the clock say what its
-# constants were prepared for.
+# constants were prepared for. Those and `row_state` are stored in the arithmetic's type.
 FRAME = words(
     "",
     "",
     ("streams", np.uint8, STREAMS * STREAM_BYTES),
     ("constants", np.float64, MAX_CONSTANTS),
+    ("row_state", np.float64, MAX_STATES),
     *((name, np.int64) for name in ("rule", "stages", "step", "conditioned", "scratch")),
     *((name, np.int64) for name in ("history", "planes", "plane_size")),
-    *((name, np.float64) for name in ("mu_product", "row_mean", "row_state", "ema_rate")),
+    *((name, np.float64) for name in ("mu_product", "row_mean", "ema_rate")),
 )
-CONSTANTS_AT = offset_of(FRAME, "constants")
+CONSTANTS_AT, ROW_STATE_AT = offset_of(FRAME, "constants"), offset_of(FRAME, "row_state")
 FRAME_BYTES = -(-FRAME.itemsize // 64) * 64
 
 # A task starts `at` an element or row of a span. Its sum of squares has three parts, of which two
@@ -78,9 +79,9 @@ TASK_RECORDS = MAX_TASKS + 1 + MAX_TASKS // 2
 
 # One step: the spans, the options as in fastopt_options, the code to call, and the result.
 JOB = words(
-    "params spans count tasks counter threads parallel_for parallel_context "
+    "params details count tasks counter threads thread_cost parallel_for parallel_context "
     "skip_nonfinite zero_grads needs_norm has_squared_norm "
-    "run_pass work update measure find_rows host_mode updating team applied culprit",
+    "run_pass work update measure find_rows host_mode visit team status applied culprit",
     "grad_scale max_grad_norm max_grad_value squared_norm norm_limit factor grad_norm measured "
     "tiny ordinary huge",
     ("seed", np.uint64),

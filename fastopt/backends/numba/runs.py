@@ -12,12 +12,13 @@ from .native import address_of, call, inlined, libc, pointer, prefetch, record, 
 from .records import (
     CLOCK,
     COPY,
+    DETAILS,
     FRAME,
     FRAME_BYTES,
     GRAD,
     JOB,
     PARAM,
-    SPAN,
+    ROW_STATE_AT,
     STAGES,
     STATE,
     STREAM,
@@ -74,20 +75,20 @@ def _write(s: Any, at: int, n: int) -> None:
 
 
 @inlined
-def _next_duplicate(span: Any, position: int) -> int:
+def _next_duplicate(details: Any, position: int) -> int:
     """The next position of the same row, or 0."""
-    return pointer(span.next, np.int32)[position] if span.next else 0
+    return pointer(details.next, np.int32)[position] if details.next else 0
 
 
 @inlined
 def _read_gradient(
-    frame: int, span: Any, add: int, position: int, width: int, column: int, n: int
+    frame: int, details: Any, add: int, position: int, width: int, column: int, n: int
 ) -> int:
     """Part of the gradient's row at `position`, with its duplicates added in order."""
     s, sums, is_first = _stream(frame, GRAD), _tile(frame, _SUMS), True
     while True:
         values = _read(s, position * width + column, n)
-        position = _next_duplicate(span, position)
+        position = _next_duplicate(details, position)
         if is_first and not position:
             return values
         call(add, sums, values, n, is_first)
@@ -97,11 +98,13 @@ def _read_gradient(
 
 
 @inlined
-def _zero_gradient(frame: int, span: Any, position: int, width: int, column: int, n: int) -> None:
+def _zero_gradient(
+    frame: int, details: Any, position: int, width: int, column: int, n: int
+) -> None:
     s = _stream(frame, GRAD)
     while True:
         memset(s.data + (position * width + column) * s.item_size, 0, n * s.item_size)
-        position = _next_duplicate(span, position)
+        position = _next_duplicate(details, position)
         if not position:
             return
 
@@ -159,40 +162,45 @@ def _prefetch_row(frame: int, p: Any, stages: Any, row: int) -> None:
         _prefetch_run(p.low_bits + row * nbytes, nbytes)
     for slot in range(stages.state_count):
         s = _stream(frame, STATE + slot)
-        nbytes = s.item_size * (1 if stages.by_row else p.row_width)
+        nbytes = s.item_size * (1 if stages.row_slots >> slot & 1 else p.row_width)
         _prefetch_run(s.data + row * nbytes, nbytes)
 
 
 @inlined
-def _measure_row(frame: int, p: Any, span: Any, position: int, row: int, stride: int) -> None:
-    """Give the frame the row's mean g² and its state, for a row-wise rule."""
-    x, stages, width = record(frame, FRAME), record(span.stages, STAGES), p.row_width
+def _reduce_row(frame: int, p: Any, details: Any, position: int, row: int, stride: int) -> None:
+    """Give the frame the row's mean g², and the row's state as it is before the step."""
+    x, stages, width = record(frame, FRAME), record(details.stages, STAGES), p.row_width
     total, column = 0.0, 0
     while column < width:
         n = min(stride, width - column)
-        g = _read_gradient(frame, span, stages.add, position, width, column, n)
+        g = _read_gradient(frame, details, stages.add, position, width, column, n)
         w = _read(_stream(frame, WEIGHTS), row * width + column, n) if x.conditioned else 0
         total += _sum_of_squares(stages.squares, _conditioned(frame, stages, g, w, n), n, 1.0)
         column += n
-    state, is_float64 = _read(_stream(frame, STATE), row, 1), stages.real_size == 8
-    x.row_state = pointer(state, np.float64)[0] if is_float64 else pointer(state, np.float32)[0]
     x.row_mean = total / width
+    for slot in range(stages.state_count):
+        if stages.row_slots >> slot & 1:
+            old, copy = _read(_stream(frame, STATE + slot), row, 1), frame + ROW_STATE_AT
+            if stages.real_size == 8:
+                pointer(copy, np.float64)[slot] = pointer(old, np.float64)[0]
+            else:
+                pointer(copy, np.float32)[slot] = pointer(old, np.float32)[0]
 
 
 @inlined
 def _update_tile(frame: int, p: Any, stages: Any, g: int, at: int, n: int) -> int:
     """`n` may exceed a tile only if nothing passes through one."""
     weights, copy = _stream(frame, WEIGHTS), _stream(frame, COPY)
-    tiled_states = 0 if stages.by_row else stages.state_count
     w = _read(weights, at, n)
-    for slot in range(tiled_states):
-        _read(_stream(frame, STATE + slot), at, n)
+    for slot in range(stages.state_count):
+        if not stages.row_slots >> slot & 1:
+            _read(_stream(frame, STATE + slot), at, n)
     record(frame, FRAME).history = p.history + at * stages.real_size
 
     held = call(stages.loop, frame, w, _conditioned(frame, stages, g, w, n), n)
 
     _write(weights, at, n)
-    for slot in range(tiled_states):
+    for slot in range(stages.state_count):
         _write(_stream(frame, STATE + slot), at, n)
     if p.ema:
         call(stages.average, frame, p.ema + at * stages.real_size, w, n)
@@ -202,11 +210,13 @@ def _update_tile(frame: int, p: Any, stages: Any, g: int, at: int, n: int) -> in
     return held
 
 
-def update(frame: int, job_at: int, param: int, span_at: int, begin: int, end: int) -> int:
+def update(
+    frame: int, job_at: int, task_at: int, param: int, details_at: int, begin: int, end: int
+) -> int:
     """Returns whether the guard held any element back. The range is of elements, or of rows where
-    the gradient is sparse or the rule row-wise."""
-    job, p, span = record(job_at, JOB), record(param, PARAM), record(span_at, SPAN)
-    stages = record(span.stages, STAGES)
+    the gradient is sparse or the rule walks rows."""
+    job, p, details = record(job_at, JOB), record(param, PARAM), record(details_at, DETAILS)
+    stages = record(details.stages, STAGES)
     _prepare(frame, job, p, stages)
     has_extras = p.ema or p.copy or job.zero_grads
     in_place = stages.is_wide and not (
@@ -217,43 +227,45 @@ def update(frame: int, job_at: int, param: int, span_at: int, begin: int, end: i
     in_rows, width = p.sparse or stages.by_row != 0, p.row_width
     first_row, end_row = (begin, end) if in_rows else (0, 1)
     first_column, end_column = (0, width) if in_rows else (begin, end)
-    rows, first, held = pointer(p.rows, np.int64), pointer(span.first, np.int32), 0
+    rows, first, held = pointer(p.rows, np.int64), pointer(details.first, np.int32), 0
     for i in range(first_row, end_row):
         position = first[i] if p.sparse else i
         row = rows[position] if p.sparse else i
-        if p.sparse and i + _ROWS_AHEAD < span.distinct:
+        if p.sparse and i + _ROWS_AHEAD < details.distinct:
             _prefetch_row(frame, p, stages, rows[first[i + _ROWS_AHEAD]])
-        stride = end_column if in_place and not _next_duplicate(span, position) else TILE
+        stride = end_column if in_place and not _next_duplicate(details, position) else TILE
         if stages.by_row:
-            _measure_row(frame, p, span, position, row, stride)
+            _reduce_row(frame, p, details, position, row, stride)
         column = first_column
         while column < end_column:
             at, n = row * width + column, min(stride, end_column - column)
             if n > _ALIGN_FROM:  # stop at a cache line first, so that no vector straddles two
                 n = (-(p.weights + at * stages.real_size) & 63) // stages.real_size or n
-            g = _read_gradient(frame, span, stages.add, position, width, column, n)
+            g = _read_gradient(frame, details, stages.add, position, width, column, n)
             held |= _update_tile(frame, p, stages, g, at, n)
             if job.zero_grads:
-                _zero_gradient(frame, span, position, width, column, n)
+                _zero_gradient(frame, details, position, width, column, n)
             column += n
     return held
 
 
-def measure(frame: int, task_at: int, param: int, span_at: int, begin: int, end: int) -> int:
+def measure(
+    frame: int, job_at: int, task_at: int, param: int, details_at: int, begin: int, end: int
+) -> int:
     """Adds to the task's sum of squares. The range is of elements, or of sparse rows."""
-    task, p, span = record(task_at, TASK), record(param, PARAM), record(span_at, SPAN)
-    stages = record(span.stages, STAGES)
+    task, p, details = record(task_at, TASK), record(param, PARAM), record(details_at, DETAILS)
+    stages = record(details.stages, STAGES)
     s = _open(frame, stages, GRAD, p.grad, 0)
     s.decode, width = stages.measure_decode, p.row_width
     first_row, end_row = (begin, end) if p.sparse else (0, 1)
     first_column, end_column = (0, width) if p.sparse else (begin, end)
     for i in range(first_row, end_row):
-        position = pointer(span.first, np.int32)[i] if p.sparse else 0
-        stride = TILE if s.decode or _next_duplicate(span, position) else NORM_CHUNK
+        position = pointer(details.first, np.int32)[i] if p.sparse else 0
+        stride = TILE if s.decode or _next_duplicate(details, position) else NORM_CHUNK
         column = first_column
         while column < end_column:
             n = min(stride, end_column - column)
-            g = _read_gradient(frame, span, stages.measure_add, position, width, column, n)
+            g = _read_gradient(frame, details, stages.measure_add, position, width, column, n)
             total = _sum_of_squares(stages.measure_squares, g, n, 1.0)
             if s.item_size == 8 and total < 1 / RESCALE:
                 task.tiny += _sum_of_squares(stages.measure_squares, g, n, RESCALE)

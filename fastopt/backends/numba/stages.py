@@ -66,8 +66,8 @@ def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioni
 
     element = element_of(rule, real)
     stages["prepare"] = loops.preparation(element, real)
-    # A statistic of g² needs the gradient conditioned first, in a stage of its own.
-    fused = Conditioning() if rule.walks_rows or rule.history_length else conditioning
+    # A reduction of g² needs the gradient conditioned first, in a stage of its own.
+    fused = Conditioning() if rule.reductions else conditioning
     stages["loop"], stages["loop_conditions"] = loops.rule_loop(rule, real, fused), any(fused)
     stages["advance"] = loops.product_advance(element) if rule.keeps_product else 0
     stages["condition"], stages["add"] = loops.conditioner(real), loops.addition(real)
@@ -75,6 +75,7 @@ def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioni
     stages["average"] = loops.averaging(real) if form.has_average else 0
     stages["state_count"], stages["real_size"] = len(form.states), real.itemsize
     stages["by_row"], stages["planes"] = rule.walks_rows, rule.history_length
+    stages["row_slots"] = element.row_slots
     stages["is_wide"] = not stages["decode"].any()
     stages["limit"] = value_limit(all(dtype == FLOAT64 for dtype in (form.weights, *form.states)))
 

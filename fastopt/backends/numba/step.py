@@ -1,4 +1,9 @@
-"""A step: find duplicate rows, measure the gradients if need be, decide, update, count."""
+"""A step is a list of passes over the spans: reductions, and then the update.
+
+A reduction has a pass of its own when the update must wait for other tasks' share of it, as for the
+global norm. A row's mean and a window's sum lie within one task, so the update takes them as it
+goes, while their data is in the cache: see `runs` and `loops`.
+"""
 
 import math
 from typing import Any
@@ -20,7 +25,7 @@ from .native import (
 from .primitives import sqrt, u64
 from .records import CLOCK, GRAD, JOB, NONFINITE_GRADIENT, OK, OUT_OF_MEMORY, STAGES
 from .runs import RESCALE, memset
-from .tasks import param_at, span_at
+from .tasks import details_at, param_at
 
 _malloc, _free = libc("malloc", 1, types.int64), libc("free", 1, types.none)
 
@@ -40,12 +45,12 @@ def _table_bits(rows: int) -> int:
 
 
 @inlined
-def _chain_duplicates(p: Any, span: Any, table_at: int) -> None:
+def _chain_duplicates(p: Any, details: Any, table_at: int) -> None:
     bits, distinct = _table_bits(p.row_count), 0
     memset(table_at, -1, 4 << bits)
-    memset(span.next, 0, 4 * p.row_count)
+    memset(details.next, 0, 4 * p.row_count)
     rows, table = pointer(p.rows, np.int64), pointer(table_at, np.int32)
-    first, following = pointer(span.first, np.int32), pointer(span.next, np.int32)
+    first, following = pointer(details.first, np.int32), pointer(details.next, np.int32)
     for position in range(p.row_count):
         row = rows[position]
         slot = np.int64(u64(row) * u64(0x9E3779B97F4A7C15) >> u64(64 - bits))
@@ -57,7 +62,7 @@ def _chain_duplicates(p: Any, span: Any, table_at: int) -> None:
         else:
             following[table[slot]] = position
         table[slot] = position  # the end of this row's chain
-    span.distinct = distinct
+    details.distinct = distinct
 
 
 def find_rows(job_at: int) -> int:
@@ -71,17 +76,17 @@ def find_rows(job_at: int) -> int:
     memory = _malloc(table_bytes + 8 * total) if most < 2**31 else 0
     positions = memory + table_bytes
     for i in range(job.count if memory else 0):
-        p, span = param_at(job, i), span_at(job, i)
+        p, details = param_at(job, i), details_at(job, i)
         if _has_rows(p):
-            span.first, span.next = positions, positions + 4 * p.row_count
+            details.first, details.next = positions, positions + 4 * p.row_count
             positions += 8 * p.row_count
-            _chain_duplicates(p, span, memory)
+            _chain_duplicates(p, details, memory)
     return memory
 
 
 @inlined
 def _norm(job: Any, begin: int, end: int) -> float:
-    call(job.run_pass, address_of(job), begin, end, False)
+    call(job.run_pass, address_of(job), begin, end, job.measure)
     if job.huge != 0:
         return sqrt(job.huge + job.ordinary / RESCALE / RESCALE) * RESCALE
     if job.ordinary != 0:
@@ -105,7 +110,7 @@ def _find_culprit(job: Any) -> int:
 @inlined
 def _zero_gradients(job: Any) -> None:
     for i in range(job.count):
-        p, stages = param_at(job, i), record(span_at(job, i).stages, STAGES)
+        p, stages = param_at(job, i), record(details_at(job, i).stages, STAGES)
         if p.grad and p.size > 0:
             length = p.row_count * p.row_width if p.sparse else p.size
             memset(p.grad, 0, length * stages.item_size[GRAD])
@@ -114,7 +119,7 @@ def _zero_gradients(job: Any) -> None:
 @inlined
 def _advance_clocks(job: Any) -> None:
     for i in range(job.count):
-        p, stages = param_at(job, i), record(span_at(job, i).stages, STAGES)
+        p, stages = param_at(job, i), record(details_at(job, i).stages, STAGES)
         if p.grad:
             if stages.advance:
                 call(stages.advance, address_of(p))
@@ -124,40 +129,50 @@ def _advance_clocks(job: Any) -> None:
 
 
 @inlined
-def _take_step(job: Any) -> int:
+def _norm_pass(job: Any) -> bool:
+    """Unscales and clips by the global norm, or ends a step whose norm shows a bad gradient."""
     job.factor = 1 / job.grad_scale
-    if job.needs_norm:
-        norm = sqrt(job.squared_norm) if job.has_squared_norm else _norm(job, 0, job.count)
-        job.grad_norm = norm / job.grad_scale
-        accepted, job.factor = verdict(
-            job.grad_norm, job.grad_scale, job.max_grad_norm, job.max_grad_value, job.norm_limit
-        )
-        if not accepted and not job.skip_nonfinite:
-            job.culprit = _find_culprit(job)
-            return NONFINITE_GRADIENT
-        if not accepted:
-            if job.zero_grads:
-                _zero_gradients(job)
-            return OK
-    call(job.run_pass, address_of(job), 0, job.count, True)
-    _advance_clocks(job)
-    job.applied = True
-    return OK if job.culprit < 0 else NONFINITE_GRADIENT
+    if not job.needs_norm:
+        return True
+    norm = sqrt(job.squared_norm) if job.has_squared_norm else _norm(job, 0, job.count)
+    job.grad_norm = norm / job.grad_scale
+    accepted, job.factor = verdict(
+        job.grad_norm, job.grad_scale, job.max_grad_norm, job.max_grad_value, job.norm_limit
+    )
+    if not accepted and not job.skip_nonfinite:
+        job.culprit, job.status = _find_culprit(job), NONFINITE_GRADIENT
+    elif not accepted and job.zero_grads:
+        _zero_gradients(job)
+    return accepted
+
+
+@inlined
+def _update_pass(job: Any) -> bool:
+    call(job.run_pass, address_of(job), 0, job.count, job.update)
+    job.status = OK if job.culprit < 0 else NONFINITE_GRADIENT
+    return True
+
+
+@inlined
+def _passes(job: Any) -> bool:
+    """Each returns whether the step goes on."""
+    return _norm_pass(job) and _update_pass(job)
 
 
 def step(job_at: int, only_measure: int) -> int:
     """Does what fastopt_step does, or what fastopt_squared_norm does."""
-    job, status = record(job_at, JOB), OK
-    job.applied, job.culprit = False, -1
+    job = record(job_at, JOB)
+    job.applied, job.culprit, job.status = False, -1, OK
     rows = call(job.find_rows, job_at) if job.find_rows else 0
     if job.find_rows and not rows:
         return OUT_OF_MEMORY
     job.host_mode = enter_kernel_mode()
     if only_measure:
-        call(job.run_pass, job_at, 0, job.count, False)
+        call(job.run_pass, job_at, 0, job.count, job.measure)
         job.measured = job.ordinary + job.tiny / RESCALE / RESCALE + job.huge * RESCALE * RESCALE
-    else:
-        status = _take_step(job)
+    elif _passes(job):
+        _advance_clocks(job)
+        job.applied = True
     restore_float_mode(job.host_mode)
     _free(rows)
-    return status
+    return job.status

@@ -5,15 +5,14 @@ stream's tile, and an encoder reads its `values`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, INT8_CODES
+from fastopt.formats.dtypes import BLOCK, INT8_CODES
 
-from . import formats
 from .compiler import kernel
 from .formats import (
+    HALVES,
     block_noise,
     block_scale,
     decode_int8,
@@ -23,28 +22,8 @@ from .formats import (
     peak_bits,
 )
 from .native import inlined, pointer, record
-from .primitives import Real, f32, i32, maximum, narrow_f16, widen_f16
+from .primitives import Real, f32, i32, maximum
 from .records import STREAM
-
-
-class _Half(NamedTuple):
-    widen: Callable[..., Any]
-    narrow: Callable[..., Any]
-    round: Callable[..., Any]
-    split: Callable[..., Any]
-    join: Callable[..., Any]
-
-
-_HALVES = {
-    BFLOAT16: _Half(
-        formats.widen_bf16,
-        formats.narrow_bf16,
-        formats.round_bf16,
-        formats.split_bf16,
-        formats.join_bf16,
-    ),
-    FLOAT16: _Half(widen_f16, narrow_f16, formats.round_f16, formats.split_f16, formats.join_f16),
-}
 
 
 @inlined
@@ -53,13 +32,13 @@ def _unchanged(x: Real) -> Real:
 
 
 def _stored_as(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.uint16) if dtype in _HALVES else dtype
+    return np.dtype(np.uint16) if dtype in HALVES else dtype
 
 
 def float_decoder(dtype: np.dtype, real: np.dtype) -> int:
     """0 where the array can be used as it lies."""
     stored, size = _stored_as(dtype), dtype.itemsize
-    widen = _HALVES[dtype].widen if dtype in _HALVES else _unchanged
+    widen = HALVES[dtype].widen if dtype in HALVES else _unchanged
 
     def decode(stream: int, at: int, n: int) -> int:
         s = record(stream, STREAM)
@@ -72,8 +51,8 @@ def float_decoder(dtype: np.dtype, real: np.dtype) -> int:
 
 
 def nearest_encoder(dtype: np.dtype, real: np.dtype) -> int:
-    stored, size, is_half = _stored_as(dtype), dtype.itemsize, dtype in _HALVES
-    narrow = _HALVES[dtype].narrow if is_half else _unchanged
+    stored, size, is_half = _stored_as(dtype), dtype.itemsize, dtype in HALVES
+    narrow = HALVES[dtype].narrow if is_half else _unchanged
 
     def encode_nearest(stream: int, at: int, n: int) -> int:
         s = record(stream, STREAM)
@@ -86,7 +65,7 @@ def nearest_encoder(dtype: np.dtype, real: np.dtype) -> int:
 
 
 def _stochastic_encoder(dtype: np.dtype, real: np.dtype, noise: Callable[[int, int], int]) -> int:
-    rounded = _HALVES[dtype].round
+    rounded = HALVES[dtype].round
 
     def encode(stream: int, at: int, n: int) -> int:
         s = record(stream, STREAM)
@@ -100,7 +79,7 @@ def _stochastic_encoder(dtype: np.dtype, real: np.dtype, noise: Callable[[int, i
 
 
 def _low_bits_stages(dtype: np.dtype) -> tuple[int, int]:
-    split_one, join_one = _HALVES[dtype].split, _HALVES[dtype].join
+    split_one, join_one = HALVES[dtype].split, HALVES[dtype].join
 
     def join(stream: int, at: int, n: int) -> int:
         s = record(stream, STREAM)

@@ -1,12 +1,14 @@
 """A pass visits every gradient once, cut into tasks that threads share.
 
-A measuring pass's tasks depend on the parameters' sizes alone, so sums taken per task are the same
-for any number of threads.
+It calls `visit(frame, job, task, param, details, begin, end)` on each task's slice of each span. A
+reduction's tasks depend on the parameters' sizes alone, so sums taken per task are the same for any
+number of threads.
 """
 
 from typing import Any
 
 from .native import (
+    address_of,
     atomic_add,
     atomic_load,
     call,
@@ -16,14 +18,15 @@ from .native import (
     restore_float_mode,
     stack,
 )
+from .primitives import i32
 from .records import (
+    DETAILS,
+    DETAILS_BYTES,
     FRAME,
     JOB,
     MAX_TASKS,
     PARAM,
     PARAM_BYTES,
-    SPAN,
-    SPAN_BYTES,
     STAGES,
     TASK,
     TASK_BYTES,
@@ -44,8 +47,8 @@ def param_at(job: Any, index: int) -> Any:
 
 
 @inlined
-def span_at(job: Any, index: int) -> Any:
-    return record(job.spans + index * SPAN_BYTES, SPAN)
+def details_at(job: Any, index: int) -> Any:
+    return record(job.details + index * DETAILS_BYTES, DETAILS)
 
 
 @inlined
@@ -56,12 +59,12 @@ def _task_at(job: Any, index: int) -> Any:
 @inlined
 def _extent(job: Any, index: int) -> tuple[int, int, int]:
     """A span's length in elements or rows, the multiples at which it may be cut, and their cost."""
-    p, span = param_at(job, index), span_at(job, index)
+    p, details = param_at(job, index), details_at(job, index)
     if not p.grad or p.size == 0:
         return 0, 1, 1
     if p.sparse:
-        return span.distinct, 1, p.row_width + _SPARSE_ROW_COST
-    if job.updating and record(span.stages, STAGES).by_row:
+        return details.distinct, 1, p.row_width + _SPARSE_ROW_COST
+    if job.visit == job.update and record(details.stages, STAGES).by_row:
         return p.size // p.row_width, 1, p.row_width
     return p.size, NORM_CHUNK, 1
 
@@ -74,13 +77,13 @@ def _start_task(job: Any, index: int, span: int, at: int) -> None:
 
 
 @inlined
-def _cut_into_tasks(job: Any, begin: int, end: int) -> int:
-    """Tasks of about equal cost. Returns their number."""
+def _cut_into_tasks(job: Any, begin: int, end: int) -> tuple[int, int]:
+    """Tasks of about equal cost. Returns their number, and the cost of all."""
     total = 0
     for i in range(begin, end):
         length, _, cost = _extent(job, i)
         total += length * cost
-    most = min(_UPDATE_TASKS * job.threads, MAX_TASKS) if job.updating else MAX_TASKS
+    most = min(_UPDATE_TASKS * job.threads, MAX_TASKS) if job.visit == job.update else MAX_TASKS
     wanted = max(min(total // _TASK_COST, most), 1)
     task_cost, tasks, done = total // wanted, 1, 0
     _start_task(job, 0, begin, 0)
@@ -91,7 +94,7 @@ def _cut_into_tasks(job: Any, begin: int, end: int) -> int:
             tasks += 1
         done += length * cost
     _start_task(job, tasks, end, 0)
-    return tasks
+    return tasks, total
 
 
 @inlined
@@ -101,13 +104,11 @@ def _run_task(frame: int, job_at: int, index: int) -> None:
     for i in range(task.span, following.span + (following.at > 0)):
         begin = task.at if i == task.span else 0
         end = following.at if i == following.span else _extent(job, i)[0]
-        param, span = job.params + i * PARAM_BYTES, job.spans + i * SPAN_BYTES
-        if begin == end:
-            continue
-        if not job.updating:
-            call(job.measure, frame, job.tasks + index * TASK_BYTES, param, span, begin, end)
-        elif call(job.update, frame, job_at, param, span, begin, end) and task.culprit < 0:
-            task.culprit = i
+        param, details = job.params + i * PARAM_BYTES, job.details + i * DETAILS_BYTES
+        if begin != end:
+            is_bad = call(job.visit, frame, job_at, address_of(task), param, details, begin, end)
+            if is_bad and task.culprit < 0:
+                task.culprit = i
 
 
 def work(job_at: int, thread: int) -> int:
@@ -117,7 +118,7 @@ def work(job_at: int, thread: int) -> int:
     record(frame, FRAME).rule = 0
     host = enter_kernel_mode()
     for i in range(job.team):
-        share = job.tasks + (MAX_TASKS + 1 + (thread + i) % job.team) * TASK_BYTES
+        share = job.tasks + (MAX_TASKS + 1 + (i32(thread) + i) % job.team) * TASK_BYTES
         end = record(share, TASK).end
         while atomic_load(share + _NEXT_AT) < end:
             index = atomic_add(share + _NEXT_AT, 1)
@@ -127,12 +128,12 @@ def work(job_at: int, thread: int) -> int:
     return 0
 
 
-def run_pass(job_at: int, begin: int, end: int, updating: int) -> int:
-    """Measure or update some spans. The job gets their sum of squares, or their first culprit."""
+def run_pass(job_at: int, begin: int, end: int, visit: int) -> int:
+    """Visit some spans. The job gets their sum of squares, or their first culprit."""
     job = record(job_at, JOB)
-    job.updating = updating
-    tasks = _cut_into_tasks(job, begin, end)
-    job.team = max(min(job.threads, tasks // _THREAD_TASKS), 1)
+    job.visit = visit
+    tasks, cost = _cut_into_tasks(job, begin, end)
+    job.team = max(min(job.threads, tasks // _THREAD_TASKS, cost // job.thread_cost), 1)
     for i in range(job.team):
         share = _task_at(job, MAX_TASKS + 1 + i)
         share.next, share.end = tasks * i // job.team, tasks * (i + 1) // job.team

@@ -1,5 +1,6 @@
 """The reference for a rule of one's own is its function, run by Python on one element at a time."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from fastopt.rules import Custom
-from fastopt.rules.custom import as_results
 from fastopt.rules.terms import in_order
+from fastopt.rules.tracing import as_results
 
 from .rules import Step, descent
 
 
 def _run(rule: Custom, inputs: Sequence[Any], t: int, lr: float) -> np.ndarray:
     """One row for the step, and one for each state."""
-    function, options = type(rule).function, rule.options(t, lr, rule.numbers)
+    function, known = type(rule).function, {**rule.hyperparameters, "t": t, "lr": lr}
+    options = {x: known[x] for x in list(inspect.signature(function).parameters)[len(inputs) :]}
     undefined = [math.nan] * (1 + len(rule.states))
 
     def run_one(*element: float) -> list[float]:
@@ -33,11 +35,11 @@ def _run(rule: Custom, inputs: Sequence[Any], t: int, lr: float) -> np.ndarray:
 
 def _budgets(rule: Custom, inputs: Sequence[Any], x: Step) -> list[Any]:
     """The results of the function's formula on the verifier's numbers, for their error bounds."""
-    names = ["w", "g", *(f"state{i}" for i in range(len(rule.states)))]
-    given = {"t": x.t, "lr": x.lr, **dict(zip(names, inputs, strict=True))}
-    given.update((f"number{i}", number) for i, number in enumerate(rule.numbers))
+    names = ["w", "g", *(f"state {i}" for i in range(len(rule.states)))]
+    given = {f"option {name}": value for name, value in rule.scalars.items()}
+    given |= {"t": x.t, "option lr": x.lr, **dict(zip(names, inputs, strict=True))}
     values: dict[int, Any] = {}
-    for term in in_order(rule.formula):
+    for term in in_order(rule.formula()):
         operation, operands = term.operation, [values[id(operand)] for operand in term.operands]
         if operation is np.sqrt:  # nothing says that this one's operand stays above zero
             values[id(term)] = operands[0] ** 0.5
@@ -46,7 +48,7 @@ def _budgets(rule: Custom, inputs: Sequence[Any], x: Step) -> list[Any]:
         else:
             leaf = given.get(operation, operation)
             values[id(term)] = x.t.exact(leaf) if isinstance(leaf, float) else leaf
-    return [values[id(term)] for term in rule.formula]
+    return [values[id(term)] for term in rule.formula()]
 
 
 @descent.register

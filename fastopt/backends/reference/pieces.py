@@ -30,9 +30,9 @@ def _elements_of(rows: np.ndarray, width: int) -> np.ndarray:
 
 @dataclass
 class Piece:
-    """Whole blocks of a dense span, or whole rows where it is sparse or row-wise.
+    """Whole blocks of a dense span, or whole rows where it is sparse or its rule walks rows.
 
-    Decoded arrays are flat, or have one row per row under a row-wise rule.
+    Decoded arrays are flat, or two-dimensional where the rule walks rows.
     """
 
     span: Span
@@ -85,8 +85,8 @@ class Piece:
         if "low_bits" in state:
             halves = (_take(x, self.elements) for x in (self.span.weights, state["low_bits"]))
             values["weights"] = self._shaped(low_bits.join(*halves))
-        for name, signed, *_ in rule.states:
-            if rule.walks_rows:
+        for name, signed, _, _, per, *_ in rule.states:
+            if per == "row":
                 values[name] = _take(state[name], self.rows).astype(np.float64)[:, None]
             elif state[name].dtype == INT8_CODES:
                 scales = _take(state[scale_name(name)], self._blocks)
@@ -117,7 +117,7 @@ class Piece:
             weights = rounding.round_to(dtype, rounding.saturate(dtype, weights), noise(None))
         span.weights[self.elements] = weights
 
-        for slot, (name, signed, *_) in enumerate(rule.states):
+        for slot, (name, signed, _, _, per, *_) in enumerate(rule.states):
             array, new = state[name], values[name].ravel()
             if array.dtype == INT8_CODES:
                 new, state[scale_name(name)][self._blocks] = int8.encode(
@@ -125,7 +125,7 @@ class Piece:
                 )
             elif array.dtype == BFLOAT16:
                 new = rounding.round_to(BFLOAT16, new, noise(slot))
-            array[self.rows if rule.walks_rows else self.elements] = new
+            array[self.rows if per == "row" else self.elements] = new
         if "history" in state:
             state["history"][self._history] = values["history"]
         if "ema" in state:

@@ -52,10 +52,10 @@ class Plan(plan.Plan):
         """Returns whether the guard held any element back."""
         steps, product = span.clock[0].item()
         smallest = np.finfo(wide_dtype(span.weights.dtype)).tiny
-        any_held = False
+        t, any_held = np.float64(steps + 1), False  # which divides by zero as kernels do
         for piece in Pieces(span):
             old, grad = piece.read(), piece.merge(piece.stored_gradient())
-            new, _ = advance(span, old, grad, steps + 1, product, clip, self.extras)
+            new, _ = advance(span, old, grad, t, product, clip, self.extras)
             for name, held in guard(span, old, new, grad).items():
                 any_held |= bool(held.any())
                 flushed = np.where(np.abs(new[name]) < smallest, 0, new[name])
@@ -64,7 +64,8 @@ class Plan(plan.Plan):
                 new["ema"] = average(span, old["ema"], new["weights"])
             piece.write(new, self.extras.seed, steps + 1)
         if span.group.rule.keeps_product:  # which advances even when no row is touched
-            nothing = dict.fromkeys(("weights", *span.state), np.zeros(0))
-            _, product = advance(span, nothing, np.zeros(0), steps + 1, product, clip, self.extras)
+            empty = np.zeros((0, 1))
+            nothing = dict.fromkeys(("weights", *span.state), empty)
+            _, product = advance(span, nothing, empty, t, product, clip, self.extras)
         span.clock[0] = steps + 1, product
         return any_held

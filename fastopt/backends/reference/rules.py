@@ -15,11 +15,11 @@ from fastopt import rules
 
 @dataclass
 class Step:
-    """What a rule sees. It replaces entries of `state`, and NAdam replaces `mu_product`."""
+    """What a rule sees. It replaces entries of `state`, and `mu_product` if it keeps one."""
 
     weights: Any
     g: Any
-    g2: Any  # g², or the window's or the row's statistic of it
+    g2: Any  # g², or the rule's reduction of it
     state: dict[str, Any]
     t: Any
     lr: float
@@ -44,7 +44,7 @@ class Step:
 
 @singledispatch
 def descent(rule: rules.Rule, x: Step) -> Any:
-    """Advance the state, and return what to subtract from the weights."""
+    """Advance the state. Return what to subtract, or under `returns_weight` the new weights."""
     raise TypeError(f"{rule.name} has no reference")
 
 
@@ -53,12 +53,11 @@ def _sgd(rule: rules.SGD, x: Step) -> Any:
     mu = rule.momentum
     if mu == 0:
         return x.lr * x.g
-    if rule.momentum_form == "average":
-        push = (1 - mu) * x.g
-    else:
-        push = (1 - rule.dampening) * x.g if x.t > 1 else x.g
+    averaged = rule.momentum_form == "average"
+    g = (1 - mu) * x.g if averaged else x.g
+    push = (1 - rule.dampening) * g if x.t > 1 and not averaged else g
     m = x.state["momentum_buffer"] = mu * x.state["momentum_buffer"] + push
-    return x.lr * (push + mu * m if rule.nesterov else m)
+    return x.lr * (g + mu * m if rule.nesterov else m)
 
 
 @descent.register

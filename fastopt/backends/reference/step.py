@@ -73,18 +73,20 @@ def advance(
         g = g + rule.weight_decay * weights
 
     g2 = _overflowing(g * g, wide)
-    if rule.walks_rows:
-        g2 = np.mean(g2, axis=1, keepdims=True)
-    elif rule.history_length:
-        window = [g2, *old["history"]]
-        g2, new["history"] = sum(window[1:], g2), np.stack(window[:-1])
+    for reduction in rule.reductions:
+        if reduction.over == "row":
+            g2 = np.mean(g2, axis=1, keepdims=True)
+        else:
+            window = [g2, *old["history"]]
+            g2, new["history"] = sum(window[1:], g2), np.stack(window[:-1])
 
+    decays = rule.weight_decay and rule.decoupled_weight_decay
+    decayed = weights * (1 - lr * rule.weight_decay) if decays else weights
     state = {declared.name: old[declared.name] for declared in rule.states}
-    x = Step(weights, g, g2, state, t, lr, mu_product if t > 1 else 1.0, float(np.finfo(wide).tiny))
-    change = descent(rule, x)
-    if rule.weight_decay and rule.decoupled_weight_decay:
-        weights = weights * (1 - lr * rule.weight_decay)
-    return {**new, **state, "weights": weights - change}, x.mu_product
+    seen, tiny = decayed if rule.returns_weight else weights, float(np.finfo(wide).tiny)
+    x = Step(seen, g, g2, state, t, lr, mu_product if t > 1 else 1.0, tiny)
+    moved = descent(rule, x) if rule.returns_weight else decayed - descent(rule, x)
+    return {**new, **state, "weights": moved}, x.mu_product
 
 
 def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, np.ndarray]:
@@ -98,7 +100,10 @@ def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, n
         held = held | ~np.isfinite(old["weights"])
     for bad_state in bad.values():
         held = held | bad_state
-    return {name: bad[name] if rule.walks_rows and name in bad else held for name in new}
+    # A row's own state moves on past a bad element, unless that state is itself out of range.
+    per_row = [state.name for state in rule.states if state.per == "row"]
+    bad_row = np.any([bad[name] for name in per_row], axis=0)
+    return {name: bad_row if name in per_row else held for name in new}
 
 
 def average(span: Span, ema: Any, weights: Any) -> Any:

@@ -49,7 +49,7 @@ def _moved(array: np.ndarray, memory: Memory) -> Array:
 def _made_up(like: Span, extras: Extras) -> Span:
     """A span for the same kernel as `like`."""
     rule, frequencies = like.group.rule, itertools.count(1)
-    group = Group(replace(rule, lr=0.1), like.group.ema_decay and 0.9)
+    group = Group(rule.edited(lr=0.1), like.group.ema_decay and 0.9)
     weights = np.zeros(SHAPE, like.weights.dtype)
     state = allocate(state_layout(rule, weights, storage_of(rule, like.state)), weights, (0, 1))
     state = {name: array.reshape(-1) for name, array in state.items()}

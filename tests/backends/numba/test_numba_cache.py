@@ -50,7 +50,7 @@ def installed(tmp_path_factory):
     ignored = shutil.ignore_patterns("__pycache__", "*.so", "lib")
     shutil.copytree(Path(fastopt.__file__).parent, root / "fastopt", ignore=ignored)
     weight, fresh = step(root, "SGD(lr=0.25)")
-    assert weight == 0.75 and "loop_sgd_float32" in fresh
+    assert weight == 0.75 and any(name.startswith("loop_sgd") for name in fresh)
     return root
 
 
@@ -74,7 +74,13 @@ def test_eight_processes_that_start_on_different_rules_leave_the_right_kernels(r
 
 def test_a_stale_kernel_never_runs_after_a_callee_in_another_file_changes(root):
     rules = root / "fastopt/backends/numba/rules.py"
-    rules.write_text(rules.read_text().replace("return k[0] * g, state", "return -k[0] * g, state"))
+    rules.write_text(rules.read_text().replace("return o.lr * g, m", "return -o.lr * g, m"))
+    assert step(root, "SGD(lr=0.25)", check="off", FASTOPT_NUM_THREADS=1)[0] == 1.25
+
+
+def test_a_stale_kernel_never_runs_after_the_code_around_the_formula_changes(root):
+    element = root / "fastopt/backends/numba/element.py"
+    element.write_text(element.read_text().replace("decayed - result", "decayed + result"))
     assert step(root, "SGD(lr=0.25)", check="off", FASTOPT_NUM_THREADS=1)[0] == 1.25
 
 
@@ -98,5 +104,6 @@ def test_an_install_with_nowhere_to_write_still_steps(root):
 def test_a_damaged_file_is_replaced(root, suffix):
     (path,) = root.glob(f"fastopt/backends/numba/__pycache__/*loop_sgd*.{suffix}")
     path.write_bytes(path.read_bytes()[:30])
-    assert step(root, "SGD(lr=0.25)") == [0.75, ["loop_sgd_float32"]]
+    weight, (fresh,) = step(root, "SGD(lr=0.25)")
+    assert weight == 0.75 and fresh.startswith("loop_sgd")
     assert step(root, "SGD(lr=0.25)") == [0.75, []]

@@ -2,14 +2,11 @@
 
 import sys
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .driver import DEFAULT_STREAM
-
-if TYPE_CHECKING:
-    from .memory import DeviceMemory
 
 NOWHERE = 256  # the address of an empty array, since 0 stands for one that is absent
 
@@ -39,7 +36,7 @@ def footprint_at(
 class Allocation:
     """Device memory of fastopt's own, which is freed with its last view."""
 
-    def __init__(self, memory: "DeviceMemory", address: int) -> None:
+    def __init__(self, memory: Any, address: int) -> None:
         self._release, self._address = memory.queue.release, address
         self._is_exiting = sys.is_finalizing  # by then, modules have lost their globals
         self.shared = False
@@ -52,8 +49,9 @@ class Allocation:
 class DeviceArray:
     """Other libraries take it without a copy: `torch.as_tensor(x)`, `cupy.asarray(x)`.
 
-    `stream` is where its owner's work on it is queued; None for memory of fastopt's own. Where
-    nothing orders the owner's reuse of the memory after that stream, it is `borrowed`.
+    `memory` is its DeviceMemory. `stream` is the one on which its owner queues work for it, or None
+    for memory of fastopt's own. It is `borrowed` if the owner might reuse the memory without
+    waiting for that stream, so that fastopt must keep the owner alive until its own work is done.
     """
 
     __slots__ = ("borrowed", "footprint", "memory", "owner", "stream")
@@ -61,7 +59,7 @@ class DeviceArray:
     def __init__(
         self,
         footprint: np.ndarray,
-        memory: "DeviceMemory",
+        memory: Any,
         owner: Any,
         stream: int | None = None,
         borrowed: bool = False,
@@ -111,9 +109,7 @@ class DeviceArray:
         return np.asarray(self.memory.take(self), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from .memory import uploaded
-
-        return uploaded, (self.memory.ordinal, self.memory.take(self))
+        return self.memory.pickled(self)
 
     def __float__(self) -> float:
         return float(self.memory.take(self).item())

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numba
@@ -17,6 +18,7 @@ from .queue import Queue
 from .simulated import SimulatedDriver
 
 DRIVER = SimulatedDriver if numba.config.ENABLE_CUDASIM else Driver  # type: ignore[attr-defined]
+_COPYING_BLOCKS = 16  # for each multiprocessor
 
 
 def streams_of(arrays: Iterable[DeviceArray]) -> tuple[int, ...]:
@@ -117,9 +119,29 @@ class DeviceMemory:
         target_rows: np.ndarray | None = None,
         source_rows: np.ndarray | None = None,
     ) -> None:
-        from fastopt.backends.cuda.copy import copy
+        """`target[target_rows] = source[source_rows]`, where at most one has rows."""
+        from fastopt.backends.cuda.copy import copy_kernel
 
-        copy(target, source, target_rows, source_rows)
+        shape = target.shape if target_rows is None else source.shape
+        size, rows, driver = math.prod(shape), (target_rows, source_rows), self.queue.driver
+        if not size:
+            return
+        axes = list(zip(shape, target.strides, source.strides, strict=True)) or [(1, 0, 0)]
+        if shape and target_rows is None and source_rows is None:
+            axes = [axes[axis] for axis in memory_order(target)]
+        dtypes = (target.dtype, source.dtype)
+        if target.dtype == source.dtype:
+            dtypes = (np.dtype(f"i{target.dtype.itemsize}"),) * 2
+        name = f"copy_{dtypes[1].name}_to_{dtypes[0].name}"
+        kernel = self.queue.kernel(name, name, partial(copy_kernel, *dtypes, driver.threads), True)
+        grid = min(math.ceil(size / driver.threads), _COPYING_BLOCKS * driver.multiprocessors)
+        with self.queue.on() as stream:
+            tables = [x if x is None else self.upload(x) for x in (*rows, np.array(axes, np.int64))]
+            addresses = (x.address if x is not None else 0 for x in (target, source, *tables))
+            driver.launch(kernel, grid, (*addresses, len(axes), size, grid), stream)
+
+    def pickled(self, array: DeviceArray) -> tuple[Any, ...]:
+        return uploaded, (self.ordinal, self.take(array))
 
     def footprint(self, array: Array) -> np.ndarray:
         return array.footprint

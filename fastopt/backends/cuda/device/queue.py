@@ -16,7 +16,7 @@ MOST_STAGED = 4 << 20  # bytes in one upload that does not wait
 
 
 class Transfer:
-    """A pinned buffer and its event, lent until the device has passed that event."""
+    """A pinned buffer and its event, in use until the device has passed that event."""
 
     __slots__ = ("_queue", "address", "data", "event", "kept", "length", "size")
 
@@ -66,11 +66,11 @@ class Queue:
                 "step's rate and report no bad gradient: call it outside the capture"
             )
 
-    def on(self, streams: Sequence[int] = ()) -> "_Turn":
-        return _Turn(self, streams or (DEFAULT_STREAM,))
+    def on(self, streams: Sequence[int] = ()) -> "_OnStreams":
+        return _OnStreams(self, streams or (DEFAULT_STREAM,))
 
     def begin(self, streams: Sequence[int]) -> int:
-        """A turn within a turn is part of the outer one."""
+        """Enter `on`. A nested block keeps the outer block's stream."""
         for stream in streams:
             self.refuse_capture(stream)
         driver = self.driver
@@ -79,7 +79,7 @@ class Queue:
         try:
             if self._depth == 1:
                 driver.enter()
-                # Any other number may since have come to mean another stream.
+                # Only the default stream's handle is sure to mean the same stream as before.
                 if not streams[0] == self._stream == DEFAULT_STREAM:
                     driver.follow(streams[0], self._tail)
                 self._streams, self._stream = streams, streams[0]
@@ -114,11 +114,11 @@ class Queue:
         """Free an allocation after all work so far, on any stream at all if it is `shared`."""
         if os.getpid() == self._process:  # a forked child must not touch the parent's context
             self._released.append((address, shared))
-            # The garbage collector calls this from any thread, so it must never wait for a turn.
+            # The garbage collector calls this from any thread, so it must never wait for the lock.
             if self._lock.acquire(blocking=False):
                 try:
                     with self.on():
-                        pass  # every turn ends by freeing
+                        pass  # leaving the block frees what was released
                 finally:
                     self._lock.release()
 
@@ -131,32 +131,32 @@ class Queue:
         return self._kernels[key]
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
-        """Within a turn: copy from the host, whose memory may change as soon as this returns."""
+        """Inside `on`: copy from the host, whose memory may change as soon as this returns."""
         if nbytes > MOST_STAGED:
             self.driver.copy(target, source, nbytes, self._stream)
             self.driver.record(self._joint, self._stream)
             self.driver.wait(self._joint)
             return
-        transfer = self._lend(nbytes)
+        transfer = self._take_buffer(nbytes)
         ctypes.memmove(transfer.address, source, nbytes)
         self.driver.copy(target, transfer.address, nbytes, self._stream)
         self._send(transfer)
 
     def fetch(self, source: int, nbytes: int) -> Transfer:
-        """Within a turn: copy a few bytes to the host, without waiting for them."""
-        transfer = self._lend(nbytes)
+        """Inside `on`: copy a few bytes to the host, without waiting for them."""
+        transfer = self._take_buffer(nbytes)
         transfer.length = nbytes
         self.driver.copy(transfer.address, source, nbytes, self._stream)
         self._send(transfer)
         return transfer
 
     def keep(self, owners: Any) -> None:
-        """Within a turn: keep objects alive until the work so far is done."""
-        transfer = self._lend(0)
+        """Inside `on`: keep objects alive until the work so far is done."""
+        transfer = self._take_buffer(0)
         transfer.kept = owners
         self._send(transfer)
 
-    def _lend(self, nbytes: int) -> Transfer:
+    def _take_buffer(self, nbytes: int) -> Transfer:
         in_flight, size = self._in_flight, max(1 << (nbytes - 1).bit_length(), _SMALLEST_BUFFER)
         spare = self._spare[size]
         while in_flight and (
@@ -189,7 +189,7 @@ class Queue:
         return True
 
 
-class _Turn:
+class _OnStreams:
     __slots__ = ("_queue", "_streams")
 
     def __init__(self, queue: Queue, streams: Sequence[int]) -> None:
