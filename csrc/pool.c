@@ -30,7 +30,7 @@ typedef struct {
 } worker;
 
 struct fastopt_pool {
-    /* The process with a call in flight, or 0. A parent's call is void in a child. */
+    /* The process that is using the pool, or 0. A forked child ignores its parent's entry. */
     _Atomic pid_t user;
     pid_t owner; /* the process whose threads these are */
     int32_t started;
@@ -86,7 +86,7 @@ static void post(worker *w, int state) {
     atomic_store(&w->state, state);
     if (!atomic_load(&w->asleep)) return;
     pthread_mutex_lock(&w->lock);
-    pthread_mutex_unlock(&w->lock); /* now it is inside the wait, or past it */
+    pthread_mutex_unlock(&w->lock); /* so the worker is now waiting, or has seen the state */
     pthread_cond_signal(&w->wake);
 }
 

@@ -116,7 +116,8 @@ INLINE real *read_state(tile *t, const fastopt_param *p, int slot, int dtype, bo
     return from_floats(t, n);
 }
 
-/* The first half of storing state. It is apart so that other work can fill its latency. */
+/* Narrows a tile of state to float32, and returns its int8 scale. This is separate from write_state
+ * so that the processor can do other work while it waits for the scale. */
 INLINE float settle_state(tile *t, int dtype, bool is_signed, int n) {
     if (dtype == WIDE) return 0;
     const float *values = to_floats(t, t->values, n);

@@ -13,7 +13,7 @@ static const hyperparameter rmsprop_table[] = {
 
 static rule_needs rmsprop_needs(const fastopt_rule *r) {
     /* The centered variance is a small difference of large numbers, which rounding would swamp. */
-    return (rule_needs){.state_count = (uint8_t)(1 + r->centered + (r->momentum != 0)),
+    return (rule_needs){.state_count = (uint8_t)(1 + r->centered + (r->momentum > 0)),
                         .min_bytes = r->centered ? 4 : 1};
 }
 

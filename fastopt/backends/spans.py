@@ -1,8 +1,9 @@
 """What the dispatcher hands a backend, and what it gets back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,8 +33,7 @@ _FIELD_NAMES = {"betas[0]": "beta1", "betas[1]": "beta2", "momentum_form": "aver
 _LR_WORD = RULE.fields["lr"][1] // 8 if RULE.fields else 0
 
 
-@cache
-def places(kind: Any) -> dict[str, str | int]:
+def _places(kind: type[Rule]) -> dict[str, str | int]:
     """Where each of a rule class's `scalars` lies in a RULE: in the field of its name and type,
     or else in the next slot. Only the C library reads switches, since Numba compiles them in."""
     found: dict[str, str | int] = {}
@@ -46,6 +46,9 @@ def places(kind: Any) -> dict[str, str | int]:
         elif kind.kind is not None or not is_switch:
             found[name] = sum(isinstance(place, int) for place in found.values())
     return found
+
+
+places: Callable[[type[Rule]], dict[str, str | int]] = cache(_places)
 
 
 class Group:

@@ -40,7 +40,8 @@ class Rule:
 
     if TYPE_CHECKING:
         # Each rule declares it, at the position that it has among torch's arguments.
-        weight_decay: float = field(default=0.0, kw_only=True)
+        @property
+        def weight_decay(self) -> float: ...
 
     kind: ClassVar[int | None] = None  # its position in csrc/rules/all.h, if it is there
     keeps_product: ClassVar[bool] = False  # whether it uses its clock's mu_product
@@ -51,6 +52,10 @@ class Rule:
 
     def __post_init__(self) -> None:
         vars(self).update({x.name: checked(x, getattr(self, x.name), False) for x in fields(self)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Only the fields: cached properties may be another version's.
+        vars(self).update({name: state[name] for name in self.option_names()})
 
     def edited(self, **values: Any) -> Self:
         """This rule with other values, which need only be ones that a step can run on."""

@@ -119,7 +119,7 @@ class RMSprop(Rule):
         return (
             State("square_avg", False, min_bytes),
             State("grad_avg", True, 4, when=self.centered),
-            State("momentum_buffer", True, min_bytes, when=self.momentum != 0),
+            State("momentum_buffer", True, min_bytes, when=self.momentum > 0),  # as in torch
         )
 
 

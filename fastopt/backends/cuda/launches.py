@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 
 
 class _Extent(NamedTuple):
-    """What sharing out needs to know of a span. It holds none of its arrays."""
+    """What `_blocks` needs to know of a span, without keeping the span's arrays alive."""
 
     index: int  # type: ignore[assignment]
     size: int
@@ -89,7 +89,7 @@ def _planner(
     spans: Sequence[Span],
     memory: DeviceMemory,
 ) -> Callable[[], list[Launch]]:
-    """A function that compiles what the launches need and returns them, so that it can wait."""
+    """A function that compiles and returns the launches. A plan calls it when it needs them."""
     by_kind: dict[Any, list[_Extent]] = defaultdict(list)
     for index, span in enumerate(spans):
         by_kind[kind_of(span)].append(_Extent.of(index, span))

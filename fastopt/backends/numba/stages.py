@@ -16,7 +16,7 @@ from .records import COPY, GRAD, STAGES, STATE, WEIGHTS
 
 
 class Form(NamedTuple):
-    """What decides a span's code. It holds none of its arrays."""
+    """What decides a span's code, without keeping the span's arrays alive."""
 
     variant: tuple[Any, ...]
     weights: np.dtype

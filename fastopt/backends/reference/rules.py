@@ -74,7 +74,7 @@ def _rmsprop(rule: rules.RMSprop, x: Step) -> Any:
         mean = x.average("grad_avg", rule.alpha, x.g)
         s = np.maximum(s - mean * mean, 0)
     direction = x.g / x.root(s, rule.eps, rule.eps_inside_sqrt)
-    if rule.momentum:
+    if rule.momentum > 0:
         direction = rule.momentum * x.state["momentum_buffer"] + direction
         x.state["momentum_buffer"] = direction
     return x.lr * direction

@@ -40,6 +40,14 @@ def test_every_format_matches_the_reference(rule, storage):
     assert train(rule, storage, shape, check="full").steps_taken == 2
 
 
+def test_nesterov_with_dampening_looks_ahead_by_the_whole_gradient():
+    rule, weights = fastopt.rules.SGD(1, 0.5, 0.5).edited(nesterov=True), upload(np.zeros(3))
+    state = rule.init(weights)
+    for step in (1, 2):
+        fastopt.update(rule, weights, upload(np.ones(3)), state, step=step, check="full")
+    assert np.asarray(weights).tolist() == [-3] * 3
+
+
 def step_with_every_extra(rule, storage):
     weight_dtype, grad_dtype, options = storage
     shapes = [SHAPE, (), (0, 3)]

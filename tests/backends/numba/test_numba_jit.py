@@ -88,12 +88,13 @@ def test_a_rate_holds_for_one_step_and_stands_in_for_a_schedule():
         assert (repeat(loan, grad, 1, 0.5).lr, repeat(loan, grad, 1).lr) == (0.5, 1)
         with pytest.raises(ValueError, match="lr must be finite"):
             repeat(loan, grad, 1, np.nan)
+        assert repeat(loan, grad, 1, -4e-21).lr == -4e-21
     opt.lr = lambda steps: 4.0
     with jit.lend(opt) as loan:
         with pytest.raises(ValueError, match="schedule"):
             repeat(loan, grad, 1)
         repeat(loan, grad, 1, 2.0)
-    assert (opt.step(grad).step, weights.item()) == (4, -7.5)
+    assert (opt.step(grad).step, weights.item()) == (5, -7.5)
 
 
 def test_a_bad_gradient_is_named_or_skipped():

@@ -108,7 +108,7 @@ class Driver:
         return bool(int(_checked(api.cuStreamIsCapturing(stream))))
 
     def load(self, name: str, build: Callable[[], Callable[..., None]], lasting: bool) -> Any:
-        """The kernel that `build` returns. A `lasting` name means the same in any process."""
+        """The kernel that `build` returns. A `lasting` one is cached on disk under its name."""
         from fastopt.backends.cuda.compile import cubin_of
 
         cubin = cubin_of(name, build, self._capability, self.threads, lasting)

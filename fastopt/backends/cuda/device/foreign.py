@@ -90,7 +90,7 @@ def adopt(source: Any) -> DeviceArray:
 
 
 class Library(NamedTuple):
-    """One whose arrays can be recognised at a fraction of the cost of adopting them."""
+    """A library whose arrays can be recognised far faster than `adopt` can view them."""
 
     identify: Callable[[Any], Hashable]  # equal for arrays with the same footprint and device
     stream: Callable[[int], int]

@@ -50,6 +50,7 @@ class Queue:
         self._in_flight: deque[Transfer] = deque()
         self._spare: dict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._pinned = 0
+        # Events: one after all of this queue's work so far, and a spare for joining two streams.
         self._tail, self._joint = self._call(driver.new_event), self._call(driver.new_event)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
