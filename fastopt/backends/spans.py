@@ -1,8 +1,6 @@
 """What the dispatcher hands a backend, and what it gets back."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -30,25 +28,25 @@ RULE = np.dtype(
     align=True,
 )
 _FIELD_NAMES = {"betas[0]": "beta1", "betas[1]": "beta2", "momentum_form": "averaged_momentum"}
+_places: dict[type, dict[str, str | int]] = {}
 _LR_WORD = RULE.fields["lr"][1] // 8 if RULE.fields else 0
 
 
-def _places(kind: type[Rule]) -> dict[str, str | int]:
-    """Where each of a rule class's `scalars` lies in a RULE: in the field of its name and type,
+def places(rule: Rule) -> dict[str, str | int]:
+    """Where each of a rule's `scalars` lies in a RULE: in the field of its name and type,
     or else in the next slot. Only the C library reads switches, since Numba compiles them in."""
+    if type(rule) in _places:
+        return _places[type(rule)]
     found: dict[str, str | int] = {}
-    for name, value in kind().scalars.items():
+    for name, value in rule.scalars.items():
         field, is_switch = _FIELD_NAMES.get(name, name), isinstance(value, bool | str)
         types = "b" if is_switch else "if" if isinstance(value, int) else "f"
         is_free = field in (RULE.names or ())[:-1] and field not in found.values()
         if is_free and RULE[field].kind in types:
             found[name] = field
-        elif kind.kind is not None or not is_switch:
+        elif rule.kind is not None or not is_switch:
             found[name] = sum(isinstance(place, int) for place in found.values())
-    return found
-
-
-places: Callable[[type[Rule]], dict[str, str | int]] = cache(_places)
+    return _places.setdefault(type(rule), found)
 
 
 class Group:
@@ -69,7 +67,7 @@ class Group:
         self.rule, self.ema_decay = rule, ema_decay
         record = np.zeros(1, RULE)[0]
         record["kind"], record["ema_decay"] = -1 if rule.kind is None else rule.kind, ema_decay or 0
-        for name, place in places(type(rule)).items():
+        for name, place in places(rule).items():
             value = 0 if name == "lr" else rule.scalars[name]
             if isinstance(value, str):  # which is stored as its position among the choices
                 choices = next(ranges_of(x) for x in fields(rule) if x.name == name)[0].choices

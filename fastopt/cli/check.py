@@ -4,7 +4,6 @@ import argparse
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +93,7 @@ def _check(case: Case, backend: str, memory: Memory) -> None:
     }
     extras: dict[str, Any] = {}
     if step == "fused":
-        rule = replace(rule, weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
+        rule = rule.edited(weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
         options |= {"max_grad_norm": 9.0, "max_grad_value": 0.3, "ema_decay": 0.9}
         extras = {"grad_scale": 2.0, "zero_grads": True, "copy_to": normal(SHAPE, BFLOAT16)}
     opt = Optimizer(normal(SHAPE, storage.weights), rule, backend=backend, check="full", **options)

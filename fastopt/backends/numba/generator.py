@@ -74,7 +74,7 @@ class _Source:
     def __init__(self, results: list[Term], rule: Rule) -> None:
         self._inputs = _INPUTS | {
             f"option {name}": f"r['slots'][{at}]" if isinstance(at, int) else f"like(t, r[{at!r}])"
-            for name, at in places(type(rule)).items()
+            for name, at in places(rule).items()
         }
         self.constants = ["r['lr']"]  # never none, since Numba cannot slice to an empty tuple
         terms, count = in_order(results), len(rule.states)
