@@ -1,7 +1,7 @@
 """What the dispatcher hands a backend, and what it gets back."""
 
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ RULE = np.dtype(
     align=True,
 )
 _FIELD_NAMES = {"betas[0]": "beta1", "betas[1]": "beta2", "momentum_form": "averaged_momentum"}
+_ZEROS = dict.fromkeys((RULE.names or ())[:-1], 0)  # for each field but the slots
 _places: dict[type, dict[str, str | int]] = {}
 _LR_WORD = RULE.fields["lr"][1] // 8 if RULE.fields else 0
 
@@ -41,7 +42,7 @@ def places(rule: Rule) -> dict[str, str | int]:
     for name, value in rule.scalars.items():
         field, is_switch = _FIELD_NAMES.get(name, name), isinstance(value, bool | str)
         types = "b" if is_switch else "if" if isinstance(value, int) else "f"
-        is_free = field in (RULE.names or ())[:-1] and field not in found.values()
+        is_free = field in _ZEROS and field not in found.values()
         if is_free and RULE[field].kind in types:
             found[name] = field
         elif rule.kind is not None or not is_switch:
@@ -65,15 +66,15 @@ class Group:
 
     def set_rule(self, rule: Rule, ema_decay: float | None) -> None:
         self.rule, self.ema_decay = rule, ema_decay
-        record = np.zeros(1, RULE)[0]
-        record["kind"], record["ema_decay"] = -1 if rule.kind is None else rule.kind, ema_decay or 0
+        kind, scalars = -1 if rule.kind is None else rule.kind, {**rule.scalars, "lr": 0}
+        values: dict[Any, Any] = {**_ZEROS, "kind": kind, "ema_decay": ema_decay or 0}
         for name, place in places(rule).items():
-            value = 0 if name == "lr" else rule.scalars[name]
+            value = values[place] = scalars[name]
             if isinstance(value, str):  # which is stored as its position among the choices
-                choices = next(ranges_of(x) for x in fields(rule) if x.name == name)[0].choices
-                value = choices.index(value) if choices else 0
-            (record["slots"] if isinstance(place, int) else record)[place] = value
-        self.record[0] = record
+                choices = ranges_of(rule.__dataclass_fields__[name])[0].choices
+                values[place] = choices.index(value) if choices else 0
+        slots = [values.pop(slot, 0) for slot in range(MAX_SLOTS)]
+        self.record[0] = (*values.values(), slots)
         self.set_lr(0.0 if callable(rule.lr) else rule.lr)
 
     def set_lr(self, lr: float) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from fastopt import validation
@@ -23,6 +23,17 @@ class Reduction(NamedTuple):
 
     over: Literal["row", "window"]
     earlier_steps: int = 0
+
+
+@lru_cache  # since a scheduler may edit a rule at every step
+def _widened(states: tuple[State, ...], walks_rows: bool) -> tuple[State, ...]:
+    def least_bytes(state: State) -> int:
+        if state.per == "row" or state.initial == "weights":
+            return 4
+        # Rows would cut through int8's blocks, and its signed codes can only start from zero.
+        return 2 if walks_rows or (state.signed and state.initial) else 1
+
+    return tuple(x._replace(min_bytes=max(x.min_bytes, least_bytes(x))) for x in states)
 
 
 @dataclass(frozen=True)
@@ -59,11 +70,13 @@ class Rule:
 
     def edited(self, **values: Any) -> Self:
         """This rule with other values, which need only be ones that a step can run on."""
-        declared = {x.name: x for x in fields(self)}
-        validation.known_options(self.name, values, declared)
-        changes = {name: checked(declared[name], x, True) for name, x in values.items()}
+        merged = dict(self.hyperparameters)
+        validation.known_options(self.name, values, merged)
+        for name, value in values.items():
+            if value is not merged[name]:
+                merged[name] = checked(self.__dataclass_fields__[name], value, True)
         rule = object.__new__(type(self))  # without the constructor's stricter checks
-        vars(rule).update(self.hyperparameters, **changes)
+        vars(rule).update(merged, hyperparameters=merged)
         return rule
 
     @classmethod
@@ -101,15 +114,7 @@ class Rule:
     @cached_property
     def declared_states(self) -> tuple[State, ...]:
         """The rule's declarations, widened where a narrow format could not hold the array."""
-
-        def least_bytes(state: State) -> int:
-            if state.per == "row" or state.initial == "weights":
-                return 4
-            # Rows would cut through int8's blocks, and its signed codes can only start from zero.
-            return 2 if self.walks_rows or (state.signed and state.initial) else 1
-
-        declared = self.declare_states()
-        return tuple(x._replace(min_bytes=max(x.min_bytes, least_bytes(x))) for x in declared)
+        return _widened(self.declare_states(), self.walks_rows)
 
     @cached_property
     def states(self) -> tuple[State, ...]:
@@ -130,19 +135,21 @@ class Rule:
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.option_names()}
 
-    @cached_property
+    @property
     def scalars(self) -> dict[str, Any]:
         """The hyperparameters, with a tuple's members apart under names such as "betas[0]"."""
-        flat: dict[str, Any] = {}
+        flat = {}
         for name, value in self.hyperparameters.items():
-            is_tuple = isinstance(value, tuple)
-            flat |= {f"{name}[{i}]": x for i, x in enumerate(value)} if is_tuple else {name: value}
+            if isinstance(value, tuple):
+                flat.update({f"{name}[{i}]": x for i, x in enumerate(value)})
+            else:
+                flat[name] = value
         return flat
 
     @cached_property
     def switches(self) -> tuple[Any, ...]:
         """What decides the formula: its flags and choices, and which state is in use."""
-        chosen = [x for x in self.hyperparameters.values() if isinstance(x, bool | str)]
+        chosen = [x for x in self.hyperparameters.values() if type(x) in (bool, str)]
         return (*chosen, *(state.name for state in self.states))
 
     @cached_property
