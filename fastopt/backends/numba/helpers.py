@@ -12,7 +12,7 @@ from fastopt.system.threads import MAX_THREADS
 from .native import call, libc, record, stack
 from .records import words
 
-THREAD_COST = 1 << 17  # the least work worth starting a thread for, in dense elements
+THREAD_COST = 1 << 16  # the least work worth starting a thread for, in dense elements
 
 _HELPER = words("work job index busy")  # the lock `busy` is held until its work is done
 _HELPER_BYTES, _ALL_BYTES = _HELPER.itemsize, MAX_THREADS * _HELPER.itemsize
