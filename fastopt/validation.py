@@ -37,7 +37,6 @@ bound = _ranged(lambda x: x > 0, "above 0")
 decay = _ranged(lambda x: 0 <= x < 1, "in [0, 1)")
 fraction = _ranged(lambda x: 0 <= x <= 1, "in [0, 1]")
 finite = _ranged(math.isfinite, "finite")
-product = _ranged(lambda x: -1 <= x <= 1, "in [-1, 1]")  # of momentum factors
 
 
 def count(name: str, value: Any) -> int:

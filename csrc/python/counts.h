@@ -71,7 +71,7 @@ static PyObject *load_counts(PyObject *module, PyObject *const *args, Py_ssize_t
     for (count *c = m->counts; c < m->counts + m->length; c++) {
         double value = value_of(c);
         if (c->is_step ? !(value >= 0 && value < 0x1p62 && value == (double)(int64_t)value)
-                       : !(value >= -1 && value <= 1))
+                       : !isfinite(value))
             Py_RETURN_FALSE;
         if (c->is_step)
             c->clock->step = (int64_t)value;

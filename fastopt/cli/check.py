@@ -4,7 +4,6 @@ import argparse
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,20 +22,6 @@ ROWS = np.array([5, 0, 5, 6])
 _KERNEL_BACKENDS = [name for name in backends.NAMES if name != "numpy"]
 _RULES = {rule.__name__: rule for rule in rules.BUILTIN}
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
-
-# Each applies to the rules that have all of its options.
-_VARIANTS: list[dict[str, Any]] = [
-    {},
-    {"momentum": 0.9},
-    {"momentum": 0.9, "nesterov": True},
-    {"momentum": 0.9, "momentum_form": "average"},
-    {"centered": True},
-    {"centered": True, "momentum": 0.9},
-    {"eps_inside_sqrt": True},
-    {"amsgrad": True},
-    {"rowwise": True},
-    {"window": 3},
-]
 
 
 class Format(NamedTuple):
@@ -79,15 +64,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _variants(kind: type[rules.Rule]) -> list[rules.Rule]:
-    return [kind(**x) for x in _VARIANTS if x.keys() <= {*kind.option_names()}]
-
-
 def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
     """Formats and extras are written apart from rules, so by default only AdamW meets them all."""
     for kind in kinds:
         for rule, storage, step in itertools.product(
-            _variants(kind), _WIDE + _NARROW, ("plain", "fused", "sparse")
+            kind.examples(), _WIDE + _NARROW, ("plain", "fused", "sparse")
         ):
             if step == "plain":
                 needed = storage in _WIDE or rule == rules.AdamW()
@@ -112,7 +93,7 @@ def _check(case: Case, backend: str, memory: Memory) -> None:
     }
     extras: dict[str, Any] = {}
     if step == "fused":
-        rule = replace(rule, weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
+        rule = rule.edited(weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
         options |= {"max_grad_norm": 9.0, "max_grad_value": 0.3, "ema_decay": 0.9}
         extras = {"grad_scale": 2.0, "zero_grads": True, "copy_to": normal(SHAPE, BFLOAT16)}
     opt = Optimizer(normal(SHAPE, storage.weights), rule, backend=backend, check="full", **options)

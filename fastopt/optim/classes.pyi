@@ -29,7 +29,10 @@ class SGD(Optimizer):
 
         m ← μm + (1 − dampening) g      θ ← θ − ηm      under nesterov, θ ← θ − η(g + μm)
 
-    The first step is undamped. `momentum_form="average"` uses m ← μm + (1 − μ)g throughout."""
+    μ is `momentum`. The first step is undamped. Under `momentum_form="average"`, (1 − μ)g takes
+    the place of each term in g, from the first step on.
+
+    Polyak, 1964; Sutskever, Martens, Dahl and Hinton, 2013."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.001, momentum: float = 0.0,
         dampening: float = 0.0, weight_decay: float = 0.0, nesterov: bool = False, *,
@@ -41,11 +44,14 @@ class SGD(Optimizer):
     ) -> None: ...
 
 class Adagrad(Optimizer):
-    """Adagrad (Duchi, Hazan and Singer, 2011).
+    """Scales each step by the root of the sum of all squared gradients.
 
-        s ← s + g²      θ ← θ − ηg / (√s + ε)
+        s ← s + g²      θ ← θ − ηg / ((1 + (t − 1) lr_decay) (√s + ε))
 
-    `rowwise` keeps one s for each index of the leading axis, and adds that row's mean g²."""
+    s starts at `initial_accumulator_value`. `rowwise` keeps one s for each index of the leading
+    axis, and adds that row's mean g².
+
+    Duchi, Hazan and Singer, 2011."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.01, lr_decay: float = 0.0,
         weight_decay: float = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, *,
@@ -57,11 +63,13 @@ class Adagrad(Optimizer):
     ) -> None: ...
 
 class RMSprop(Optimizer):
-    """RMSprop (Tieleman and Hinton, 2012).
+    """Scales each step by the root of a moving average of squared gradients.
 
         s ← αs + (1 − α)g²      θ ← θ − ηg / (√s + ε)
 
-    `centered` subtracts the squared mean gradient from s. `momentum` acts on the scaled gradient."""
+    `centered` subtracts the squared mean gradient from s. `momentum` acts on the scaled gradient.
+
+    Tieleman and Hinton, 2012."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.01, alpha: float = 0.99,
         eps: float = 1e-08, weight_decay: float = 0.0, momentum: float = 0.0,
@@ -73,9 +81,11 @@ class RMSprop(Optimizer):
     ) -> None: ...
 
 class Adadelta(Optimizer):
-    """Adadelta (Zeiler, 2012).
+    """Scales each step by the ratio of recent steps to recent gradients.
 
-    s ← ρs + (1 − ρ)g²      d = g √(u + ε) / √(s + ε)      u ← ρu + (1 − ρ)d²      θ ← θ − ηd"""
+        s ← ρs + (1 − ρ)g²      d = g √(u + ε) / √(s + ε)      u ← ρu + (1 − ρ)d²      θ ← θ − ηd
+
+    Zeiler, 2012."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 1.0, rho: float = 0.9,
         eps: float = 1e-06, weight_decay: float = 0.0, *, maximize: bool = False,
@@ -86,11 +96,11 @@ class Adadelta(Optimizer):
     ) -> None: ...
 
 class AdaDec(Optimizer):
-    """A reconstruction of AdaDec (Senior, Heigold, Ranzato and Yang, 2013).
+    """Adagrad that forgets. It is meant to run under a decaying schedule.
 
         G ← γG + (sum of g² over the last `window` steps)      θ ← θ − ηg / √(ε + G)
 
-    It is meant to run under a decaying schedule."""
+    A reconstruction of Senior, Heigold, Ranzato and Yang, 2013."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.01, gamma: float = 0.999,
         window: int = 1, eps: float = 1.0, weight_decay: float = 0.0, *, maximize: bool = False,
@@ -101,12 +111,14 @@ class AdaDec(Optimizer):
     ) -> None: ...
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015).
+    """Steps along the average gradient, scaled by the root of its average square.
 
         m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
         θ ← θ − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
-    `amsgrad` divides by the largest v so far."""
+    `amsgrad` divides by the largest v so far.
+
+    Kingma and Ba, 2015."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.001,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0,
@@ -118,7 +130,14 @@ class Adam(Optimizer):
     ) -> None: ...
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay.
+
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
+        θ ← θ(1 − ηλ) − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
+
+    λ is `weight_decay`. `amsgrad` divides by the largest v so far.
+
+    Loshchilov and Hutter, 2019."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.001,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.01,
@@ -130,9 +149,11 @@ class AdamW(Optimizer):
     ) -> None: ...
 
 class Adamax(Optimizer):
-    """Adam under the infinity norm (Kingma and Ba, 2015).
+    """Adam under the infinity norm.
 
-    m ← β₁m + (1 − β₁)g      u ← max(β₂u, |g| + ε)      θ ← θ − ηm / ((1 − β₁ᵗ)u)"""
+        m ← β₁m + (1 − β₁)g      u ← max(β₂u, |g| + ε)      θ ← θ − ηm / ((1 − β₁ᵗ)u)
+
+    Kingma and Ba, 2015."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.002,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0, *,
@@ -144,9 +165,15 @@ class Adamax(Optimizer):
     ) -> None: ...
 
 class NAdam(Optimizer):
-    """Adam with Nesterov momentum on the schedule μₜ = β₁(1 − 0.96^(tψ) / 2) (Dozat, 2016).
+    """Adam with Nesterov momentum on a schedule.
 
-    ψ is `momentum_decay`."""
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
+        μₜ = β₁(1 − 0.96^(tψ) / 2)      Πₜ = μ₁μ₂⋯μₜ
+        θ ← θ − η (μₜ₊₁m / (1 − Πₜ₊₁) + (1 − μₜ)g / (1 − Πₜ)) / (√(v / (1 − β₂ᵗ)) + ε)
+
+    ψ is `momentum_decay`.
+
+    Dozat, 2016."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.002,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0,
@@ -158,8 +185,14 @@ class NAdam(Optimizer):
     ) -> None: ...
 
 class RAdam(Optimizer):
-    """Rectified Adam (Liu et al., 2020): plain momentum until the variance of Adam's rate is
-    bounded, then Adam with a correction for that variance."""
+    """Plain momentum until the variance of Adam's rate is bounded, then Adam, rectified for it.
+
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²      m̂ = m / (1 − β₁ᵗ)
+        ρ∞ = 2 / (1 − β₂) − 1      ρ = ρ∞ − 2tβ₂ᵗ / (1 − β₂ᵗ)
+        r = √((ρ − 4)(ρ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρ))
+        θ ← θ − ηm̂r √(1 − β₂ᵗ) / (√v + ε) if ρ > 5, else θ − ηm̂
+
+    Liu et al., 2020."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.001,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0, *,
@@ -171,9 +204,11 @@ class RAdam(Optimizer):
     ) -> None: ...
 
 class Lion(Optimizer):
-    """Lion (Chen et al., 2023).
+    """Steps by the sign of a blend of momentum and gradient. Its weight decay is decoupled.
 
-    θ ← θ − η sign(β₁m + (1 − β₁)g)      m ← β₂m + (1 − β₂)g"""
+        θ ← θ − η sign(β₁m + (1 − β₁)g)      m ← β₂m + (1 − β₂)g
+
+    Chen et al., 2023."""
     def __init__(
         self, params: Any, lr: float | Callable[[int], float] = 0.0001,
         betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0.0, *,

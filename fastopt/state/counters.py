@@ -19,7 +19,7 @@ CLOCK = np.dtype([("step", np.int64), ("mu_product", np.float64)])  # fastopt_cl
 SCALAR_DTYPES = (np.float32, np.float64)
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "step": validation.count,
-    "mu_product": validation.product,
+    "mu_product": validation.finite,
 }
 
 

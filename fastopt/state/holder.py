@@ -85,7 +85,7 @@ class Holder:
         step = validation.count(f"the step of {label}", found.get("step", int(has_buffer)))
         self.step = step if all(started) else 0
         product = found.get("mu_product", 1.0) if self.rule.keeps_product else 0.0
-        self.product = validation.product(f"mu_product of {label}", product)
+        self.product = validation.finite(f"mu_product of {label}", product)
 
     def _drop_outdated(self, name: str) -> None:
         """Code written for torch resizes a parameter with the moments, and knows of no others."""
