@@ -152,7 +152,7 @@ def cases() -> Iterator[Case]:
             torch_with_master_copy,
             target=2.0,
         )
-    yield Case("small: 1,000 tensors, AdamW", lambda: SmallTensors(1000), *adamw, target=3.0)
+    yield Case("small: 1,000 tensors, AdamW", lambda: SmallTensors(1000), *adamw, target=5.0)
     yield Case("small: 1,000 tensors, SGD with momentum", lambda: SmallTensors(1000), *sgd)
     yield Case("small: 1,000 tensors, plain SGD", lambda: SmallTensors(1000), *pair("SGD"))
     yield Case("small: 4 tensors, AdamW", lambda: SmallTensors(4), *adamw)

@@ -77,6 +77,6 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         geometries = [
             (x.shape, p.order) for x, p in zip(weights, engine.dispatcher.parameters, strict=True)
         ]
-        groups, has_schedule = engine.groups.groups, engine.groups.has_schedule
+        groups, has_schedule = engine.groups.groups, bool(engine.groups.schedules)
         with open_handle(plan, spans, geometries, groups, has_schedule) as handle:
             yield handle

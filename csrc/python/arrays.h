@@ -187,14 +187,10 @@ static bool sort_written(matcher *m) {
 }
 
 static bool touches_written(const matcher *m, extent bytes) {
-    Py_ssize_t low = 0, high = m->written_count;
-    while (low < high) {
-        Py_ssize_t middle = (low + high) / 2;
-        if (m->written[middle].end <= bytes.start)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    Py_ssize_t low =
+        0; /* the first that ends after `bytes` starts, found with no branch to guess */
+    for (Py_ssize_t left = m->written_count; left > 0; left /= 2)
+        low += (m->written[low + left / 2].end <= bytes.start) * (left - left / 2);
     return low < m->written_count && m->written[low].start < bytes.end && bytes.start != bytes.end;
 }
 
@@ -206,7 +202,7 @@ static bool take_arrays(matcher *m, PyObject *const *lists, Py_ssize_t list_coun
         Py_ssize_t length = PyList_Size(lists[list]);
         if (length > m->entries + m->length - e) return false;
         for (Py_ssize_t i = 0; i < length; i++, e++) {
-            prefetch_ahead(lists[list], i, length);
+            prefetch_ahead(lists[list], i, length, 1);
             PyObject *object = PyList_GetItem(lists[list], i);
             bool absent = object == Py_None && e->flags & OPTIONAL;
             extent bytes = {0, 0};

@@ -64,7 +64,7 @@ static PyObject *load_counts(PyObject *module, PyObject *const *args, Py_ssize_t
     if (!m) return NULL;
     if (!PyList_Check(args[1]) || PyList_Size(args[1]) != m->length) Py_RETURN_FALSE;
     for (Py_ssize_t i = 0; i < m->length; i++) {
-        prefetch_ahead(args[1], i, m->length);
+        prefetch_ahead(args[1], i, m->length, 1);
         if (!locate_scalar(&m->counts[i], PyList_GetItem(args[1], i))) Py_RETURN_FALSE;
         __builtin_prefetch(m->counts[i].scalar);
     }

@@ -12,48 +12,8 @@
 
 #include "../fastopt.h"
 #include "arrays.h"
+#include "containers.h"
 #include "counts.h"
-
-static bool same_dict(PyObject *first, PyObject *second) {
-    if (!PyDict_Check(first) || !PyDict_Check(second) || PyDict_Size(first) != PyDict_Size(second))
-        return false;
-    Py_ssize_t at[2] = {0, 0};
-    PyObject *keys[2], *values[2];
-    while (PyDict_Next(first, &at[0], &keys[0], &values[0]) &&
-           PyDict_Next(second, &at[1], &keys[1], &values[1]))
-        if (keys[0] != keys[1] || values[0] != values[1]) return false;
-    return true;
-}
-
-/* same_items(dicts, dicts) -> bool: whether two lists' dicts hold the very same objects. */
-static PyObject *same_items(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    (void)module;
-    bool same = given == 2 && PyList_Check(args[0]) && PyList_Check(args[1]) &&
-                PyList_Size(args[0]) == PyList_Size(args[1]);
-    for (Py_ssize_t i = 0; same && i < PyList_Size(args[0]); i++)
-        same = same_dict(PyList_GetItem(args[0], i), PyList_GetItem(args[1], i));
-    return PyBool_FromLong(same);
-}
-
-/* values_of(dicts, keys) -> the values of a list's dicts, end to end, or None if their keys are not
- * the very objects in `keys`. */
-static PyObject *values_of(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    (void)module;
-    if (given != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1])) Py_RETURN_NONE;
-    Py_ssize_t dicts = PyList_Size(args[0]), length = PyList_Size(args[1]), found = 0;
-    PyObject *values = PyList_New(length), *key, *value;
-    bool same = values;
-    for (Py_ssize_t i = 0; same && i < dicts; i++) {
-        PyObject *dict = PyList_GetItem(args[0], i);
-        same = PyDict_Check(dict);
-        for (Py_ssize_t at = 0; same && PyDict_Next(dict, &at, &key, &value); found++)
-            if ((same = found < length && key == PyList_GetItem(args[1], found)))
-                PyList_SetItem(values, found, Py_NewRef(value));
-    }
-    if (!values || (same && found == length)) return values;
-    Py_DECREF(values);
-    Py_RETURN_NONE;
-}
 
 #define FAST(function) \
     { #function, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL }
@@ -66,6 +26,7 @@ static PyMethodDef methods[] = {
     FAST(count_around),
     FAST(same_items),
     FAST(values_of),
+    FAST(grads_of),
     {NULL, NULL, 0, NULL},
 };
 

@@ -56,7 +56,8 @@ static bool is_negated(PyObject *object) {
     return negated;
 }
 
-/* A tensor whose storage was freed lies at its offset from address 0. Few real ones lie that low. */
+/* A tensor whose storage was freed lies at its offset from address 0. Few real ones lie that low.
+ */
 static bool is_freed(PyObject *object, const dlpack_tensor *t) {
     uintptr_t start = (uintptr_t)t->data + t->byte_offset;
     if (start >> 40) return false;
@@ -76,14 +77,33 @@ static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out) {
                              : out->device_type == DLPACK_CUDA && out->device_id == device;
 }
 
+/* The words of torch's own object for a tensor, or NULL. torch gives its address as `_cdata`, and
+ * reading that attribute once shows whether the Python object starts with the same address. */
+static const uintptr_t *inner_object(PyObject *object) {
+    static enum { UNKNOWN, FIRST_WORD, ELSEWHERE } place;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type != tensor_type && type != parameter_type) return NULL;
+    const uintptr_t *first_word = *(const uintptr_t **)(object + 1);
+    if (place == UNKNOWN) {
+        PyObject *address = PyObject_GetAttrString(object, "_cdata");
+        place = address && PyLong_AsVoidPtr(address) == first_word ? FIRST_WORD : ELSEWHERE;
+        Py_XDECREF(address);
+        PyErr_Clear();
+    }
+    return place == FIRST_WORD ? first_word : NULL;
+}
+
 /* After a backward pass a model's tensors are out of the cache, and waiting for each in turn costs
- * more than reading it. So this asks for the items that a loop at `i` will reach soon: first for an
- * object, and later for what its first word points to, which for a tensor is torch's own object. */
-static void prefetch_ahead(PyObject *list, Py_ssize_t i, Py_ssize_t length) {
-    if (i + 16 >= length) return;
-    __builtin_prefetch(PyList_GetItem(list, i + 16));
-    PyObject *soon = PyList_GetItem(list, i + 8), *type = (PyObject *)Py_TYPE(soon);
-    if (type != tensor_type && type != parameter_type) return;
-    uintptr_t inner = *(const uintptr_t *)(soon + 1);
-    for (uintptr_t line = 0; line < 4; line++) __builtin_prefetch((void *)(inner + 58 * line));
+ * more than reading it. So a loop at `i` asks for later items, one level of pointers at a time: the
+ * Python object, torch's object, and where its first `pointers` lead (the storage, and then the
+ * gradient's place and the version). These are hints, and change no result. */
+static void prefetch_ahead(PyObject *list, Py_ssize_t i, Py_ssize_t length, int pointers) {
+    if (i + 18 >= length) return;
+    __builtin_prefetch(PyList_GetItem(list, i + 18));
+    const uintptr_t *far = inner_object(PyList_GetItem(list, i + 12));
+    for (int word = 0; far && word < 24; word += 7) __builtin_prefetch(far + word);
+    const uintptr_t *near = inner_object(PyList_GetItem(list, i + 6));
+    for (int word = 2; near && word < 2 + pointers; word++)
+        __builtin_prefetch((const char *)near[word]),
+            __builtin_prefetch((const char *)near[word] + 63);
 }

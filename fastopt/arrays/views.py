@@ -54,8 +54,8 @@ def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
 def mark_written(sources: Iterable[Any]) -> None:
     """Tell autograd, so that a graph that saved the old values refuses to run backward."""
     if torch := sys.modules.get("torch"):
-        tensors = list(filter(partial(type.__instancecheck__, torch.Tensor), sources))
-        torch.autograd.graph.increment_version(tensors)
+        is_tensor = partial(type.__instancecheck__, torch.Tensor)  # faster than isinstance
+        torch.autograd.graph.increment_version(filter(is_tensor, sources))
 
 
 def view_of(source: Any, label: str) -> Array | None:
@@ -144,4 +144,17 @@ def weights_in_one_memory(sources: Sequence[Any], labels: Sequence[str]) -> list
     weights = list(map(writable_floats, sources, labels))
     for array, label in zip(weights, labels, strict=True):
         require_memory(array, memory_of(weights[0]), label)
+    return weights
+
+
+def weights_as_before(
+    sources: Sequence[Any], labels: Sequence[str], forms: Sequence[Any], memory: Memory
+) -> list[Array]:
+    """The weights as they are now. They may have moved, but must keep their shape and dtype."""
+    weights = list(map(writable_floats, sources, labels))
+    for array, (shape, dtype), label in zip(weights, forms, labels, strict=True):
+        require_memory(array, memory, label)
+        if (array.shape, array.dtype) != (shape, dtype):
+            now = f"{array.dtype} of shape {array.shape}"
+            raise ValueError(f"{label} was {dtype} of shape {shape}, but is now {now}")
     return weights

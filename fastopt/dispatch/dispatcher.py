@@ -61,7 +61,7 @@ class Dispatcher:
 
     def steps_taken(self, exact: bool = True) -> int:
         """Unless `exact`, it does not wait for a step that would be an error if it were refused."""
-        return self.ledger.steps(exact) if self.ledger else int(self.memory.take(self.counter)[0])
+        return self.ledger.steps(exact) if self.ledger else self.memory.take(self.counter).item()
 
     def set_steps_taken(self, steps: int) -> None:
         self.memory.put(self.counter, ..., steps)

@@ -17,12 +17,6 @@ from fastopt.formats.dtypes import BLOCK, wide_dtype
 from .lanes import Lane
 
 
-def _host_weights(source: Any, label: str) -> np.ndarray:
-    array = views.writable_floats(source, label)
-    views.require_memory(array, HOST, label)
-    return array
-
-
 class Partition:
     """Every rank has a piece of every parameter, if only an empty one, and so counts its steps."""
 
@@ -30,7 +24,8 @@ class Partition:
         self, comm: MPI.Intracomm, sources: list[Any], labels: list[str], walks_rows: list[bool]
     ) -> None:
         self.sources, self.labels = sources, labels
-        weights = list(map(_host_weights, sources, labels))
+        weights = views.weights_in_one_memory(sources, labels)
+        views.require_memory(weights[0], HOST, labels[0])
         refuse_overlap(self._operands(weights))
         self.forms = [(array.shape, array.dtype) for array in weights]
         # Shares are whole rows if the rule walks rows, or else whole blocks of int8 state.
@@ -53,11 +48,7 @@ class Partition:
 
     def weights(self) -> list[np.ndarray]:
         """As they are now: the caller may have resized or moved them."""
-        weights = list(map(_host_weights, self.sources, self.labels))
-        for array, (shape, dtype), label in zip(weights, self.forms, self.labels, strict=True):
-            if (array.shape, array.dtype) != (shape, dtype):
-                raise ValueError(f"{label} is no longer {dtype} of shape {shape}")
-        return weights
+        return views.weights_as_before(self.sources, self.labels, self.forms, HOST)
 
     def gradients(self, sources: list[Any], written: bool) -> list[np.ndarray | None]:
         read = views.writable_floats if written else views.readable_floats

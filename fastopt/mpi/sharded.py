@@ -9,18 +9,16 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from fastopt import validation
 from fastopt.arrays.containers import parse_params
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
+from fastopt.optim.front import OwningFront, new_entries
 from fastopt.optim.groups import parse_group
-from fastopt.optim.optimizer import new_entries
 from fastopt.optim.owned import OwningEngine
-from fastopt.optim.settings import OPTIONS, Settings
-from fastopt.rules.base import Rule, require_rule
+from fastopt.optim.settings import Settings
+from fastopt.rules.base import Rule
 from fastopt.state.layout import start, state_layout
 from fastopt.system.atomic import FilePath
-from fastopt.validation import Rate
 
 from . import checkpoint
 from .agreement import on_all_ranks, require_equal
@@ -29,7 +27,7 @@ from .partition import Partition
 _LOCAL_OPTIONS = ("backend", "threads", "check")  # machines may differ in these
 
 
-class Sharded:
+class Sharded(OwningFront):
     """Every rank has all the weights and its own gradients, but only 1/N of the state.
 
         opt = fastopt.mpi.Sharded(params, fastopt.rules.AdamW(lr=1e-3), MPI.COMM_WORLD)
@@ -39,14 +37,14 @@ class Sharded:
     weights. All ranks must call each method, and an error on one is raised on all.
     """
 
-    __slots__ = ("_comm", "_engine", "_partition")
+    __slots__ = ("_comm", "_partition")
 
     def __init__(self, params: Any, rule: Rule, comm: MPI.Intracomm, **options: Any) -> None:
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise TypeError(f"comm must be a communicator such as MPI.COMM_WORLD, not {comm!r}")
         self._comm = comm
         require_equal(on_all_ranks(comm, lambda: self._build(params, rule, options)))
-        engine = self._engine
+        engine = self.engine
         pieces = engine.sources = self._partition.broadcast_weights()
         for piece, state, number in zip(pieces, engine.states, engine.group_numbers, strict=True):
             own_rule, _, storage = engine.groups.options[number]
@@ -55,9 +53,8 @@ class Sharded:
 
     def _build(self, params: Any, rule: Rule, options: dict[str, Any]) -> dict[str, Any]:
         """Build an engine for this rank's pieces. Returns what the ranks must agree on."""
-        require_rule(rule)
-        validation.known_options("Sharded", options, OPTIONS)
-        settings, (structure, groups) = Settings(**options), parse_params(params)
+        settings = Settings.for_rule(rule, options, "Sharded")
+        structure, groups = parse_params(params)
         entries = new_entries(groups, rule, settings, {})
         sources, walks_rows = [], []
         for entry in entries:
@@ -71,7 +68,7 @@ class Sharded:
         for entry in entries:
             entry["params"] = tuple(islice(pieces, len(entry["params"])))
         offsets = [own.start for own in partition.own]
-        self._engine = OwningEngine(structure, entries, rule, settings, offsets)
+        self.engine = OwningEngine(structure, entries, rule, settings, offsets)
         return {
             "the rule": rule.name,
             "the sizes of the groups": [len(entry["params"]) for entry in entries],
@@ -85,8 +82,8 @@ class Sharded:
 
     def _hyperparameters(self) -> dict[str, Any]:
         """Of the next step."""
-        self._engine.follow_options()
-        groups, shared = self._engine.groups, dict[str, Any]()
+        self.engine.follow_options()
+        groups, shared = self.engine.groups, dict[str, Any]()
         for number, (options, group) in enumerate(zip(groups.options, groups.groups, strict=True)):
             values = {**options.values(), "lr": group.lr}
             shared |= {f"{name} of group {number}": value for name, value in values.items()}
@@ -98,7 +95,7 @@ class Sharded:
         A gradient that is None on some ranks counts as zero there. None on all leaves its
         parameter alone. The norm is always taken, so one bad gradient stops the whole step.
         """
-        comm, partition, engine = self._comm, self._partition, self._engine
+        comm, partition, engine = self._comm, self._partition, self.engine
         weights: list[np.ndarray] = []
         own: list[np.ndarray | None] = []
 
@@ -114,7 +111,9 @@ class Sharded:
 
         def update() -> Any:
             try:
-                return engine.step((engine.sources, means, [], []), grad_scale, False, total)
+                return engine.step(
+                    (engine.sources, means, [], []), engine.extras(grad_scale, False, total)
+                )
             except NonFiniteGradientError as error:
                 return error.detached()
 
@@ -144,13 +143,13 @@ class Sharded:
         """The engine, on the weights as they are now, once all ranks agree on its options."""
 
         def look() -> dict[str, Any]:
-            self._engine.sources = self._partition.present_pieces()
-            self._engine.refresh()
+            self.engine.sources = self._partition.present_pieces()
+            self.engine.refresh()
             return self._hyperparameters()
 
-        with self._engine.lock:
+        with self.engine.lock:
             require_equal(on_all_ranks(self._comm, look))
-            yield self._engine
+            yield self.engine
 
     def save(self, path: FilePath) -> None:
         """Write weights and state to a folder that all ranks can reach, all or nothing."""
@@ -175,30 +174,4 @@ class Sharded:
 
     @property
     def params(self) -> Any:
-        return self._engine.structure.unflatten(self._partition.sources)
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """Each group's options, with this rank's pieces. Edit them alike on all ranks."""
-        return self._engine.groups.entries
-
-    @property
-    def lr(self) -> float:
-        return self._engine.next_rate()
-
-    @lr.setter
-    def lr(self, lr: Rate) -> None:
-        self._engine.set_rate(lr)
-
-    @property
-    def backend(self) -> str:
-        return self._engine.dispatcher.backend
-
-    @property
-    def steps_taken(self) -> int:
-        return self._engine.steps_taken()
-
-    @property
-    def state_nbytes(self) -> int:
-        """On this rank."""
-        return self._engine.state_nbytes()
+        return self.engine.structure.unflatten(self._partition.sources)

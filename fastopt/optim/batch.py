@@ -13,7 +13,7 @@ from fastopt.dispatch.plans import Call
 from fastopt.dispatch.validate import Parameter
 from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
-from fastopt.system.extension import glue
+from fastopt.system.extension import values_of
 
 from .settings import Settings
 
@@ -45,6 +45,7 @@ class Batch:
     ) -> None:
         """`positions` are the members' among all parameters, or None if there are no others."""
         self.positions, self.counters = positions, counters
+        self.takes_calls_whole = owns_state and positions is None  # so `select` can be left out
         holders, clocks = [member.holder for member in members], counters.clocks
         parameters = [
             Parameter(x.label, id, group, clocks[i : i + 1], x.order, offset)
@@ -87,11 +88,8 @@ class Batch:
         weights, grads, copies, states = call
         if not states:
             return call
-        values = glue and glue.values_of(states, self._keys)
-        if values is None:
-            if [key for state in states for key in dict.keys(state)] != self._keys:
-                return None
-            values = [value for state in states for value in dict.values(state)]
+        if (values := values_of(states, self._keys)) is None:
+            return None
         if self._has_counters and not self.counters.load(list(compress(values, self._is_counter))):
             return None
         arrays = list(compress(values, self._is_array))

@@ -21,10 +21,10 @@ class BucketedStep:
                     "squared_norm: the sum of fastopt.squared_norm over all buckets"
                 )
             engine.open_steps += 1
-        self._engine, self._arguments = engine, (extras.grad_scale, zero_grads, extras.squared_norm)
+        self._engine, self._extras = engine, extras
         self._updated: set[int] = set()
         self._error: NonFiniteGradientError | None = None
-        self._is_open, self._is_counted = True, False
+        self._is_open = True
         self.info: StepInfo | None = None
 
     def update(self, grads: Any, *, copy_to: Any = None) -> None:
@@ -39,12 +39,13 @@ class BucketedStep:
                 label = engine.structure.labels[min(repeated)]
                 raise ValueError(f"{label} was already updated in this step")
             try:
-                self.info = engine.step(call, *self._arguments, counted=not self._is_counted)
+                self.info = engine.step(call, self._extras)
             except NonFiniteGradientError as error:
                 if self._error is None or self._error.parameter is None:
                     self._error = error.detached()
             self._updated |= present
-            self._is_counted = True
+            if self._extras.counted:  # the first bucket counted the step
+                self._extras = self._extras._replace(counted=False)
 
     def close(self) -> None:
         with self._engine.lock:

@@ -19,13 +19,14 @@ from fastopt.dispatch.ledger import StepInfo
 from fastopt.dispatch.norms import squared_norm
 from fastopt.dispatch.plans import Call
 from fastopt.errors import NonFiniteGradientError
-from fastopt.state.counters import Counters, counters_for
+from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
 from fastopt.system import threads
+from fastopt.system.extension import same_items
 from fastopt.system.interrupts import uninterrupted
 
 from .batch import Batch, Member
-from .groups import ParamGroups, same_items
+from .groups import ParamGroups
 from .settings import Settings
 
 
@@ -56,7 +57,7 @@ class Engine(ABC):
         return call
 
     def counters_for(self, holders: Sequence[Holder]) -> Counters:
-        return counters_for(holders)
+        return Counters(holders)
 
     def configure(self, settings: Settings, openmp: tuple[int, int, int] | None = None) -> None:
         """`openmp` is a host's runtime, whose threads steps are to run on."""
@@ -68,11 +69,15 @@ class Engine(ABC):
         self._sole, self.is_fitted = None, False
 
     def follow_options(self) -> None:
-        if not self.open_steps:
-            self.groups.follow(self._steps_expected, self.unfit)
-
-    def _steps_expected(self) -> int:
-        return self.steps_taken(exact=False)
+        """Take in edits, and the schedules' rates for the next step."""
+        groups = self.groups
+        if self.open_steps:
+            return
+        if groups.must_read or not same_items(groups.entries, groups.seen):
+            groups.read_edits(self.unfit)
+        for group, schedule in groups.schedules:
+            rate = schedule(self.steps_taken(exact=False))
+            group.set_lr(validation.finite("the rate from lr", rate))
 
     def steps_taken(self, exact: bool = True) -> int:
         for batch in self.batches.values():
@@ -81,51 +86,36 @@ class Engine(ABC):
 
     def extras(self, grad_scale: Any, zero_grads: bool, total: Any = None) -> Extras:
         """The same object for as long as the values are the same, which plans rely on for speed."""
-        key = (
-            None if grad_scale is None else validation.number("grad_scale", grad_scale),
-            zero_grads,
-            None if total is None else validation.number("squared_norm", total),
-            threads.limit,
-        )
-        if key != self._extras_key:
-            self._extras = self.settings.extras(*key[:3], self._openmp)
+        if grad_scale is not None and type(grad_scale) is not float:
+            grad_scale = validation.number("grad_scale", grad_scale)
+        total = None if total is None else validation.number("squared_norm", total)
+        if (key := (grad_scale, zero_grads, total, threads.limit)) != self._extras_key:
+            self._extras = self.settings.extras(grad_scale, zero_grads, total, self._openmp)
             self._extras_key = key
         return self._extras
 
-    def step(
-        self, call: Call, grad_scale: Any, zero_grads: bool, total: Any = None, counted: bool = True
-    ) -> StepInfo:
-        """`total` is the squared norm of a step of which this call is only a part."""
+    def step(self, call: Call, extras: Extras) -> StepInfo:
         groups = self.groups
-        if groups.is_polled or not same_items(groups.entries, groups.seen):
+        if groups.must_read or groups.schedules or not same_items(groups.entries, groups.seen):
             self.follow_options()
-        if (
-            grad_scale is total is None
-            and (None, zero_grads, None, threads.limit) == self._extras_key
-        ):
-            extras = self._extras
-        else:
-            extras = self.extras(grad_scale, zero_grads, total)
-        if not counted:
-            extras = extras._replace(counted=False)
 
         # The usual step: one batch, whose latest plan fits again.
         if (batch := self._sole) and (kept := batch.dispatcher.latest):
-            own = call if self.owns_state else batch.select(call)
+            own = call if batch.takes_calls_whole else batch.select(call)
             if own and kept.accepts(own, extras):
-                if not self._only_numpy or zero_grads or call[2]:
-                    _tell_autograd(call, zero_grads)
+                if not self._only_numpy or extras.zero_grads or call[2]:
+                    _tell_autograd(call, extras.zero_grads)
                 return batch.dispatcher.run(kept.plan, extras)
 
         call = self.tidy(call)
         plans, extras = self._plan(call, extras)
-        _tell_autograd(call, zero_grads)
+        _tell_autograd(call, extras.zero_grads)
         return self._run_all(plans, extras)
 
-    def prepare(self, call: Call, grad_scale: Any, zero_grads: bool) -> None:
+    def prepare(self, call: Call, extras: Extras) -> None:
         """Do all that `step` would, short of stepping."""
         self.follow_options()
-        for ready in self._plan(self.tidy(call), self.extras(grad_scale, zero_grads))[0]:
+        for ready in self._plan(self.tidy(call), extras)[0]:
             ready.plan.prepare()
 
     def measure(self, grads: Sequence[Any]) -> float:
@@ -208,9 +198,7 @@ class Engine(ABC):
 
 def _tell_autograd(call: Call, zero_grads: bool) -> None:
     weights, grads, copies, _ = call
-    present = list(map(is_not, grads, repeat(None)))
-    views.mark_written(compress(weights, present))
-    if copies:
-        views.mark_written(compress(copies, present))
+    for written in (weights, copies) if copies else (weights,):
+        views.mark_written(compress(written, map(is_not, grads, repeat(None))))
     if zero_grads:
         views.mark_written(grad.values if isinstance(grad, Rows) else grad for grad in grads)

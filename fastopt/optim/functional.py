@@ -148,6 +148,6 @@ def update(
     engine = _engines.take(key) or _UpdateEngine(rule, settings, structure.labels)
     try:
         engine.set_options(rule, settings, rate, steps_taken)
-        return engine.step(call, grad_scale, zero_grads, squared_norm)
+        return engine.step(call, engine.extras(grad_scale, zero_grads, squared_norm))
     finally:
         _engines.put(key, engine)

@@ -12,15 +12,12 @@ from fastopt.backends.spans import Group
 from fastopt.formats.dtypes import state_dtype_name
 from fastopt.rules import Rule
 from fastopt.state.layout import Storage
-from fastopt.system.extension import glue
+from fastopt.system.extension import same_items
 
 from .settings import Settings
 
 STORAGE_KEYS = ("ema_decay", "state_dtype")  # of a group, beside its rule's hyperparameters
 _ABSENT = object()
-
-# Whether two lists of dicts hold the very same objects under the same keys.
-same_items: Callable[[Any, Any], bool] = glue.same_items if glue else lambda first, second: False
 
 
 def _is_array(value: Any) -> bool:
@@ -38,6 +35,8 @@ def plain(value: Any) -> Any:
 
 def is_mutable(value: Any) -> bool:
     """Whether the caller can change an option in place, as schedulers do with a tensor."""
+    if type(value) in (float, bool):
+        return False
     if isinstance(value, tuple):
         return any(map(is_mutable, value))
     return isinstance(value, list) or (_is_array(value) and not isinstance(value, np.generic))
@@ -87,60 +86,44 @@ class ParamGroups:
 
     def __init__(self, entries: list[dict[str, Any]], rule: Rule, settings: Settings) -> None:
         self.entries, self.rule, self.settings = entries, rule, settings
-        self._keys = {*rule.hyperparameters, *STORAGE_KEYS}
+        self._keys = (*rule.hyperparameters, *STORAGE_KEYS)
         self.options = [parse_group(entry, rule, settings) for entry in entries]
         self.groups = [Group(options.rule, options.ema_decay) for options in self.options]
         self.rates = [options.rule.lr for options in self.options]  # numbers or schedules
         self.seen: list[dict[str, Any]] = [{} for _ in entries]  # each entry, when last read
         self._contents: list[dict[str, Any]] = [{} for _ in entries]  # of its mutable values
-        self.has_schedule = self._must_read = False
-        self.is_polled = False  # whether options may change while `seen` stays true
+        self.schedules: list[tuple[Group, Any]] = []
+        self.must_read = False  # whether options may have changed although `seen` is still true
 
     def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
         """Refuse what this front does not allow in a group."""
-
-    def follow(self, steps_taken: Callable[[], int], on_new_form: Callable[[], None]) -> None:
-        """Take in edits, and the schedules' rates for the next step."""
-        if self._must_read or not same_items(self.entries, self.seen):
-            self.read_edits(on_new_form)
-        if self.has_schedule:
-            steps = steps_taken()
-            for group, rate in zip(self.groups, self.rates, strict=True):
-                if callable(rate):
-                    group.set_lr(validation.finite("the rate from lr", rate(steps)))
 
     def read_edits(self, on_new_form: Callable[[], None]) -> None:
         """An edit that needs other state or other kernels first calls `on_new_form`."""
         if len(self.entries) != len(self.seen):
             raise ValueError("param_groups' options can be edited, but not its groups or params")
-        self.is_polled = self._must_read = True  # and they stay so if what follows is cut short
+        self.must_read = True  # and it stays so if what follows is cut short
         for number, entry in enumerate(self.entries):
-            self._read(number, entry.copy(), on_new_form)
-        self.has_schedule = any(map(callable, self.rates))
-        self._must_read = any(self._contents)
-        self.is_polled = self.has_schedule or self._must_read
+            seen, contents = self.seen[number], self._contents[number]
+            lr, entry = entry.get("lr"), entry.copy()
+            if type(lr) is type(seen.get("lr")) is float:  # the quick way for a new rate
+                self.groups[number].set_lr(validation.finite("lr", lr))
+                self.rates[number] = seen["lr"] = lr
+            is_edited = (
+                any(plain(entry.get(x)) != contents[x] for x in contents) if contents else False
+            )
+            if is_edited or not same_items([entry], [seen]):
+                self._read(number, entry, on_new_form)
+        self.must_read = any(self._contents)
 
     def _read(self, number: int, entry: dict[str, Any], on_new_form: Callable[[], None]) -> None:
-        seen, contents, group = self.seen[number], self._contents[number], self.groups[number]
-        edited = [key for key, value in entry.items() if seen.get(key, _ABSENT) is not value]
-        if contents:
-            edited += [key for key, value in contents.items() if plain(entry.get(key)) != value]
-        if len(entry) == len(seen) and edited == ["lr"] and type(entry["lr"]) is float:
-            # The quick way, for a caller who sets a new rate at every step.
-            self.rates[number] = rate = validation.finite("lr", entry["lr"])
-            group.set_lr(rate)
-            contents.pop("lr", None)
-        elif edited or len(entry) != len(seen):
-            self.check_keys(number, entry)
-            if self._keys.intersection([*edited, *seen.keys() - entry.keys()]):
-                self._parse(number, entry, on_new_form)
-        self.seen[number] = entry
-
-    def _parse(self, number: int, entry: dict[str, Any], on_new_form: Callable[[], None]) -> None:
+        self.check_keys(number, entry)
         contents = {x: plain(entry[x]) for x in self._keys if is_mutable(entry.get(x))}
-        new, old = parse_group(entry, self.rule, self.settings), self.options[number]
+        old = self.options[number]
+        new = parse_group(entry, old.rule, self.settings)
         if (new.rule.variant, new.storage) != (old.rule.variant, old.storage):
             on_new_form()
         self.groups[number].set_rule(new.rule, new.ema_decay)
         self.options[number], self.rates[number] = new, new.rule.lr
-        self._contents[number] = contents
+        self.schedules = [x for x in zip(self.groups, self.rates, strict=True) if callable(x[1])]
+        self._contents[number], self.seen[number] = contents, entry

@@ -8,32 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from fastopt import rules, validation
+from fastopt import rules
 from fastopt.arrays import views
 from fastopt.arrays.containers import parse_params
 from fastopt.dispatch.ledger import StepInfo
-from fastopt.rules.base import Rule, require_rule
+from fastopt.rules.base import Rule
 from fastopt.system.interrupts import uninterrupted
-from fastopt.validation import Rate
 
 from . import snapshot
 from .buckets import BucketedStep
-from .groups import group_defaults, parse_group
+from .front import OwningFront, new_entries
 from .owned import OwningEngine
-from .settings import OPTIONS, Settings
+from .settings import Settings
 
 
-def new_entries(
-    groups: list[dict[str, Any]], rule: Rule, settings: Settings, given: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """The caller's groups as `param_groups`: checked, and with every option filled in."""
-    entries = [{**group_defaults(rule, settings, given), **group} for group in groups]
-    for entry in entries:
-        entry["state_dtype"] = parse_group(entry, rule, settings, is_new=True).storage.state_dtype
-    return entries
-
-
-class Optimizer:
+class Optimizer(OwningFront):
     """Updates the caller's arrays in place.
 
         opt = fastopt.Optimizer(params, fastopt.rules.Adam(lr=1e-3), max_grad_norm=1.0)
@@ -43,15 +32,12 @@ class Optimizer:
     docs/reference.md describes the options. Threads may share an optimizer: calls take turns.
     """
 
-    # Setting an option as an attribute would do nothing, so it is an error. `engine` is for
-    # fastopt's own modules.
-    __slots__ = ("__weakref__", "engine")
+    __slots__ = ()
     __module__ = "fastopt"
 
     def __init__(self, params: Any, rule: Rule, *, given: Any = None, **options: Any) -> None:
-        require_rule(rule)
-        validation.known_options(type(self).__name__, options, OPTIONS)
-        settings, (structure, groups) = Settings(**options), parse_params(params)
+        settings = Settings.for_rule(rule, options, type(self).__name__)
+        structure, groups = parse_params(params)
         entries = new_entries(groups, rule, settings, given or {})
         self.engine = OwningEngine(structure, entries, rule, settings)
 
@@ -66,9 +52,10 @@ class Optimizer:
         """
         engine = self.engine
         with engine.lock:
+            extras = engine.extras(grad_scale, zero_grads)
             if copy_to is None and engine.structure.single:  # a tenth of a small step's time
-                return engine.step((engine.sources, [grads], [], []), grad_scale, zero_grads)
-            return engine.step(engine.call(grads, copy_to), grad_scale, zero_grads)
+                return engine.step((engine.sources, [grads], [], []), extras)
+            return engine.step(engine.call(grads, copy_to), extras)
 
     @contextmanager
     def begin_step(
@@ -106,40 +93,12 @@ class Optimizer:
             if grads is None:
                 grads = engine.structure.unflatten([None] * engine.structure.count)
             engine.commit()
-            engine.prepare(engine.call(grads, copy_to), grad_scale, zero_grads)
-
-    @contextmanager
-    def _refreshed(self) -> Iterator[OwningEngine]:
-        with self.engine.lock:
-            self.engine.refresh()
-            yield self.engine
-
-    @property
-    def backend(self) -> str:
-        return self.engine.dispatcher.backend
+            engine.prepare(engine.call(grads, copy_to), engine.extras(grad_scale, zero_grads))
 
     @property
     def params(self) -> Any:
         """The caller's arrays, in the structure that gradients must have."""
         return self.engine.structure.unflatten(self.engine.sources)
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """Each group's options. Edits apply from the next step."""
-        return self.engine.groups.entries
-
-    @property
-    def steps_taken(self) -> int:
-        return self.engine.steps_taken()
-
-    @property
-    def lr(self) -> float:
-        """The first group's rate for the next step. Set it to a number or a schedule, for all."""
-        return self.engine.next_rate()
-
-    @lr.setter
-    def lr(self, lr: Rate) -> None:
-        self.engine.set_rate(lr)
 
     @property
     def ema(self) -> Any:
@@ -151,11 +110,6 @@ class Optimizer:
         return engine.structure.unflatten(
             None if x is None else x.transpose(tuple(range(x.ndim))) for x in averages
         )
-
-    @property
-    def state_nbytes(self) -> int:
-        """All memory held for state, low bits and averages."""
-        return self.engine.state_nbytes()
 
     def read_master(self) -> Any:
         """The weights with their low bits, as new float32 (or float64) arrays on the host."""

@@ -61,7 +61,7 @@ class OwningEngine(Engine):
             structure.labels,
         )
         refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
-        self.memory, self._shapes = memory_of(weights[0]), [array.shape for array in weights]
+        self.memory, self._forms = memory_of(weights[0]), [(x.shape, x.dtype) for x in weights]
         self.refresh()
 
     @property
@@ -73,18 +73,11 @@ class OwningEngine(Engine):
         return self.sources, self.structure.flatten(grads, "grads"), copies, []
 
     def weights(self) -> list[Array]:
-        """Views of the weights as they are now: the caller may have moved them."""
-        weights = list(map(views.writable_floats, self.sources, self.structure.labels))
-        for array, shape, label in zip(weights, self._shapes, self.structure.labels, strict=True):
-            views.require_memory(array, self.memory, label)
-            if array.shape != shape:
-                raise ValueError(
-                    f"{label} had shape {shape}, but is now {array.dtype} of shape {array.shape}"
-                )
-        return weights
+        labels = self.structure.labels
+        return views.weights_as_before(self.sources, labels, self._forms, self.memory)
 
     def refresh(self) -> list[Array]:
-        """Take in edits to the options and to the weights' form now. Returns the weights."""
+        """Take in edits to the options and to the weights' layout now. Returns the weights."""
         self.follow_options()
         weights = self.weights()
         if not (self.is_fitted and self.batches[self.memory].is_for(weights)):
@@ -119,22 +112,6 @@ class OwningEngine(Engine):
             holder.check(contents[i], loading)
             members.append(Member(holder, self.groups.groups[number], i, self._offsets[i]))
         return members
-
-    def next_rate(self) -> float:
-        with self.lock:
-            self.follow_options()
-            return self.groups.groups[0].lr
-
-    def set_rate(self, lr: Any) -> None:
-        lr = lr if callable(lr) else validation.finite("lr", lr)
-        with self.lock:
-            for entry in self.groups.entries:
-                entry["lr"] = lr
-
-    def state_nbytes(self) -> int:
-        with self.lock:
-            self.refresh()
-            return sum(array.nbytes for state in self.states for array in state.values())
 
     def commit(self) -> None:
         """Make the system back all of the state with memory now."""

@@ -1,12 +1,29 @@
 """The options that every optimizer takes, beside its rule's."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
 from fastopt import backends, validation
 from fastopt.backends.spans import Extras
 from fastopt.formats.dtypes import state_dtype_name
+from fastopt.rules.base import require_rule
 from fastopt.system import threads
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "backend": partial(validation.choice, choices=("auto", *backends.NAMES)),
+    "threads": partial(validation.integer, lowest=1),
+    "check": partial(validation.choice, choices=("probe", "sample", "full", "off")),
+    "on_nonfinite": partial(validation.choice, choices=(None, "raise", "skip")),
+    "max_grad_norm": validation.bound,
+    "max_grad_value": validation.bound,
+    "ema_decay": validation.fraction,
+    "state_dtype": state_dtype_name,
+    "master_weights": validation.flag,
+    "seed": partial(validation.integer, lowest=0, highest=2**64 - 1),
+}
+OPTIONS = tuple(_CHECKS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,25 +42,16 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        validation.choice("backend", self.backend, ("auto", *backends.NAMES))
-        validation.choice("check", self.check, ("probe", "sample", "full", "off"))
-        validation.choice("on_nonfinite", self.on_nonfinite, (None, "raise", "skip"))
-        optional = {
-            "threads": lambda name, value: validation.integer(name, value, 1),
-            "max_grad_norm": validation.bound,
-            "max_grad_value": validation.bound,
-            "ema_decay": validation.fraction,
-            "state_dtype": state_dtype_name,
-        }
-        checked: dict[str, Any] = {
-            "master_weights": validation.flag("master_weights", self.master_weights),
-            "seed": validation.integer("seed", self.seed, 0, 2**64 - 1),
-        }
-        for name, check in optional.items():
-            if getattr(self, name) is not None:
-                checked[name] = check(name, getattr(self, name))
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        for name, check in _CHECKS.items():
+            if getattr(self, name) is not None or getattr(Settings, name) is not None:
+                object.__setattr__(self, name, check(name, getattr(self, name)))
+
+    @classmethod
+    def for_rule(cls, rule: Any, options: dict[str, Any], owner: str, *others: str) -> Self:
+        """A constructor's arguments, checked. `others` are the options that are the front's own."""
+        require_rule(rule)
+        validation.known_options(owner, options, (*OPTIONS, *others))
+        return cls(**{name: value for name, value in options.items() if name not in others})
 
     def extras(
         self,
@@ -66,6 +74,3 @@ class Settings:
             threads=threads.allowed(self.threads),
             openmp=openmp,
         )
-
-
-OPTIONS = tuple(option.name for option in fields(Settings))

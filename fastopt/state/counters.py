@@ -40,6 +40,12 @@ class Counters:
             if key in holder.counter_keys
         ]
         self._loaded: list[tuple[Any, Any]] = []
+        self._mirror = None
+        if self._places and glue and self._memory is HOST:
+            # No Python runs between the glue's step and its count, and so no signal handler.
+            places = [(address(self.clocks) + i * CLOCK.itemsize, key) for i, key in self._places]
+            self._mirror = glue.mirror(places)
+            self.around = partial(glue.count_around, self._mirror)  # type: ignore[method-assign]
 
     def set_steps(self, steps: int) -> None:
         """For a caller who gives the count with each step."""
@@ -49,6 +55,8 @@ class Counters:
 
     def load(self, scalars: list[Any]) -> bool:
         """Copy the scalars to the clocks. Returns False if one of them cannot be a counter."""
+        if self._mirror and glue.load_counts(self._mirror, scalars):
+            return True
         clocks, loaded = on_host(self.clocks), []
         try:
             for (index, key), source in zip(self._places, scalars, strict=True):
@@ -59,6 +67,8 @@ class Counters:
                 loaded.append((scalar, value))
         except (TypeError, ValueError):
             return False
+        if self._mirror:  # which reads only NumPy's arrays and plain tensors
+            return glue.load_counts(self._mirror, [scalar for scalar, _ in loaded])
         self._memory.put(self.clocks, ..., clocks)
         self._loaded = loaded
         return True
@@ -72,26 +82,3 @@ class Counters:
             memory_of(scalar).put(scalar, ..., clocks[key][index] + others)
         self._loaded = []
         return result
-
-
-class _NativeCounters(Counters):
-    """The glue's version. No Python runs between the step and its count, so no signal handler."""
-
-    def __init__(self, holders: Sequence[Holder]) -> None:
-        super().__init__(holders)
-        first = address(self.clocks)
-        self._mirror = glue.mirror([(first + i * CLOCK.itemsize, key) for i, key in self._places])
-        self.around = partial(glue.count_around, self._mirror)  # type: ignore[method-assign]
-
-    def load(self, scalars: list[Any]) -> bool:
-        if glue.load_counts(self._mirror, scalars):
-            return True
-        try:  # the glue reads only NumPy's arrays and plain tensors
-            return glue.load_counts(self._mirror, [views.writable(x, "a count") for x in scalars])
-        except (TypeError, ValueError):
-            return False
-
-
-def counters_for(holders: Sequence[Holder]) -> Counters:
-    is_native = glue and memory_of(holders[0].weights) is HOST
-    return (_NativeCounters if is_native else Counters)(holders)

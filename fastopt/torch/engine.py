@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, compress
-from operator import attrgetter, is_, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from fastopt.optim.settings import OPTIONS, Settings
 from fastopt.rules import Rule
 from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
+from fastopt.system.extension import grads_of, same_items, values_of
+from fastopt.system.interrupts import uninterrupted
 
 from . import openmp, sharding, tensors
 from .state import DeviceCounters, TensorHolder, codes_key, new_state
@@ -31,7 +33,7 @@ _REFUSED = {
     "differentiable": "autograd cannot see inside fastopt's kernels",
     "capturable": "a CUDA graph would freeze the rate and the other hyperparameters",
 }
-_grad_of, _params_of = attrgetter("grad"), itemgetter("params")
+_params_of = itemgetter("params")
 
 
 def labels_of(param_groups: TorchGroups) -> Iterator[str]:
@@ -59,10 +61,6 @@ class _OpenGroups(ParamGroups):
         check_group(entry, self.settings)
 
 
-def _are_same(first: Any, second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))
-
-
 class TorchEngine(Engine):
     """Callers edit the groups and the state freely, so each step checks what is kept here.
 
@@ -79,7 +77,7 @@ class TorchEngine(Engine):
         self._lists: list[list[Tensor]] = []  # each group's parameters, as last seen
         self._norm = sharding.SharedNorm([], partition)
         self._threads: tuple[Any, ...] = ()
-        self._state_keys: list[Any] | None = None
+        self._state_keys: list[Any] = []
         self._active: list[Tensor] = []
         self._idle: list[Tensor] = []
 
@@ -98,14 +96,14 @@ class TorchEngine(Engine):
         if not self._active:
             self.follow_options()
             return None
-        return self.step(call, scale, False, total)
+        return self.step(call, self.extras(scale, False, total))
 
     def start_all(self, groups: TorchGroups, state: TorchState) -> None:
         """Give every parameter its state now, and not with its first gradient."""
         for param in chain.from_iterable(map(_params_of, groups)):
             if not state.get(param):
                 state[param] = {"step": 0}
-        self._state_keys = None
+        self._lists = []  # so that the next call looks for active parameters again
         call = self._call(groups, state)
         self.follow_options()
         self.fit(call)
@@ -121,25 +119,23 @@ class TorchEngine(Engine):
                     return self.fit(call)
 
     def _call(self, groups: TorchGroups, state: TorchState) -> Call:
-        lists = list(map(_params_of, groups))
-        if len(lists) != len(self._lists) or not all(map(_are_same, lists, self._lists)):
-            self._state_keys = None
+        lists = [list(x) if type(x) is not list else x for x in map(_params_of, groups)]
+        is_same = same_items(lists, self._lists)
+        if not is_same:
             self.groups = _OpenGroups(groups, self.groups.rule, self._given)
             self._norm = sharding.SharedNorm(list(chain(*lists)), self._partition)
-            self._lists = list(map(list, lists))
         self.groups.entries = groups
         # Hashing a tensor is a Python call, so the state is looked up by position.
-        if (
-            self._state_keys is None
-            or not _are_same(state, self._state_keys)
-            or any(grad is not None for grad in map(_grad_of, self._idle))
-        ):
-            self._find_active(state)
-        states, weights = list(state.values()), self._active
+        states = values_of([state], self._state_keys) if is_same else None
+        if states is None or (self._idle and any(x is not None for x in grads_of(self._idle))):
+            with uninterrupted():
+                self._lists = list(map(list, lists))
+                self._find_active(state)
+            states = list(dict.values(state))
         if self._places is not None:
             states = [states[place] for place in self._places]
-        grads = list(map(_grad_of, weights))
-        return list(map(tensors.plain, weights)) if self._is_wrapped else weights, grads, [], states
+        weights = list(map(tensors.plain, self._active)) if self._is_wrapped else self._active
+        return weights, grads_of(self._active), [], states
 
     def _find_active(self, state: TorchState) -> None:
         self.unfit()
@@ -152,10 +148,10 @@ class TorchEngine(Engine):
         self._is_wrapped = any(map(tensors.is_wrapped, self._active))
         for param, number in zip(self._active, self._numbers, strict=True):
             state.setdefault(param, new_state(self.groups.entries[number]))
-        by_param = {param: place for place, param in enumerate(state)}
+        by_param = {param: place for place, param in enumerate(dict.keys(state))}
         places = [by_param[param] for param in self._active]
         self._places = None if places == list(range(len(state))) else places
-        self._state_keys = list(state)
+        self._state_keys = list(dict.keys(state))
 
     def tidy(self, call: Call) -> Call:
         # In torch, SGD's momentum goes on moving the rows that a sparse gradient leaves out.

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from fastopt import validation
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.optim.groups import STORAGE_KEYS, group_defaults, is_mutable, parse_group
-from fastopt.optim.settings import OPTIONS, Settings
+from fastopt.optim.settings import Settings
 from fastopt.rules import AdamW
-from fastopt.rules.base import Rule, require_rule
+from fastopt.rules.base import Rule
 
 from . import state_dicts
 from .engine import TorchEngine, check_group
@@ -54,10 +53,8 @@ class Optimizer(torch.optim.Optimizer):
     __module__ = "fastopt.torch"
 
     def __init__(self, params: ParamsT, rule: Rule, *, given: Any = None, **options: Any) -> None:
-        require_rule(rule)
-        validation.known_options(type(self).__name__, options, (*OPTIONS, *_SWITCHES, "norm_group"))
-        self._rule = rule
-        self._settings = Settings(**{name: options[name] for name in OPTIONS if name in options})
+        self._rule, name = rule, type(self).__name__
+        self._settings = Settings.for_rule(rule, options, name, *_SWITCHES, "norm_group")
         self._start(options.get("norm_group"), enclosing_zero())
         super().__init__(params, self._group_defaults(options, given))
 

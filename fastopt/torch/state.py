@@ -121,7 +121,7 @@ class TensorHolder(Holder):
     def allocate(self, name: str, spec: ArraySpec) -> Array:
         """As torch has it: complex for complex weights, and a DTensor for a DTensor."""
         param, is_scale = self._param, name.endswith(scale_name(""))
-        tensor = tensors.zeros(spec, self.order, self.weights, param.device)
+        tensor = tensors.zeros(spec, self.order, self.weights, param)
         per_row = any(x.name == name and x.per == "row" for x in self.rule.declared_states)
         if param.is_complex() and not (per_row or is_scale) and spec.dtype.itemsize > 2:
             tensor = torch.view_as_complex(tensor)

@@ -11,7 +11,6 @@ from fastopt.arrays import views
 from fastopt.arrays.gradients import Rows
 from fastopt.arrays.layout import Order, order_for, zeros_in
 from fastopt.arrays.memory import Array
-from fastopt.formats.dtypes import BFLOAT16
 from fastopt.state.layout import ArraySpec
 
 CPU = torch.device("cpu")
@@ -80,13 +79,10 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def zeros(spec: ArraySpec, order: Order, weights: Array, device: torch.device) -> Tensor:
-    order = order_for(len(spec.shape), order)
-    if device.type != "cpu" or weights.size == 0:  # NumPy gives empty arrays odd strides
-        dtype = torch_dtype(spec.dtype)
-        return torch.empty_permuted(spec.shape, order, dtype=dtype, device=device).zero_()
-    # The core places host arrays so that they do not compete with the weights for the cache.
-    array = zeros_in(order, spec.shape, spec.dtype, weights)
-    if spec.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def zeros(spec: ArraySpec, order: Order, weights: Array, param: Tensor) -> Tensor:
+    order, dtype = order_for(len(spec.shape), order), torch_dtype(spec.dtype)
+    if param.is_cpu and param.grad is not None and param.grad.is_sparse and weights.size:
+        # NumPy's zeros take memory only where rows are touched, but torch cannot resize them.
+        array = zeros_in(order, spec.shape, np.dtype(f"i{spec.dtype.itemsize}"), weights)
+        return torch.from_numpy(array).view(dtype)
+    return torch.empty_permuted(spec.shape, order, dtype=dtype, device=param.device).zero_()

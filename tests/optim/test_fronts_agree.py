@@ -91,9 +91,6 @@ class InOptimizer:
     def build(self):
         return fastopt.Optimizer(in_groups(self.weights), self.rule)
 
-    def engine(self):
-        return self.opt.engine
-
     def step(self, grads):
         self.opt.step(grads)
 
@@ -101,10 +98,10 @@ class InOptimizer:
         self.opt.param_groups[group][key] = value
 
     def scale_state(self, index, key, factor, in_place):
-        saved = snapshot.take(self.engine(), copy=True)
+        saved = snapshot.take(self.opt.engine, copy=True)
         own = saved["state"][str(index)]
         own[key] = int(own[key] * factor) if key == "step" else np.asarray(own[key] * factor)
-        snapshot.validate(self.engine(), saved)()
+        snapshot.validate(self.opt.engine, saved)()
 
     def reload(self, folder):
         self.opt.save(folder / type(self).__name__)
@@ -115,9 +112,6 @@ class InOptimizer:
 class InSharded(InOptimizer):
     def build(self):
         return fastopt.mpi.Sharded(in_groups(self.weights), self.rule, MPI.COMM_SELF)
-
-    def engine(self):
-        return self.opt._engine
 
 
 class InUpdate:

@@ -1,0 +1,68 @@
+"""What `Optimizer` and `Sharded` have in common."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastopt import validation
+from fastopt.rules import Rule
+from fastopt.validation import Rate
+
+from .groups import group_defaults, parse_group
+from .owned import OwningEngine
+from .settings import Settings
+
+
+def new_entries(
+    groups: list[dict[str, Any]], rule: Rule, settings: Settings, given: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """The caller's groups as `param_groups`: checked, and with every option filled in."""
+    entries = [{**group_defaults(rule, settings, given), **group} for group in groups]
+    for entry in entries:
+        entry["state_dtype"] = parse_group(entry, rule, settings, is_new=True).storage.state_dtype
+    return entries
+
+
+class OwningFront:
+    # Setting an option as an attribute would do nothing, so it is an error.
+    __slots__ = ("__weakref__", "engine")
+    engine: OwningEngine  # for fastopt's own modules
+
+    @contextmanager
+    def _refreshed(self) -> Iterator[OwningEngine]:
+        with self.engine.lock:
+            self.engine.refresh()
+            yield self.engine
+
+    @property
+    def backend(self) -> str:
+        return self.engine.dispatcher.backend
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each group's options. Edits apply from the next step."""
+        return self.engine.groups.entries
+
+    @property
+    def steps_taken(self) -> int:
+        return self.engine.steps_taken()
+
+    @property
+    def lr(self) -> float:
+        """The first group's rate for the next step. Set it to a number or a schedule, for all."""
+        with self.engine.lock:
+            self.engine.follow_options()
+            return self.engine.groups.groups[0].lr
+
+    @lr.setter
+    def lr(self, lr: Rate) -> None:
+        lr = lr if callable(lr) else validation.finite("lr", lr)
+        with self.engine.lock:
+            for entry in self.engine.groups.entries:
+                entry["lr"] = lr
+
+    @property
+    def state_nbytes(self) -> int:
+        """All memory that this process holds for state, low bits and averages."""
+        with self._refreshed() as engine:
+            return sum(array.nbytes for state in engine.states for array in state.values())
