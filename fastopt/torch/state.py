@@ -89,7 +89,7 @@ class TensorHolder(Holder):
         elif not local.is_floating_point():
             local = local.double()
         self._tensors[name] = value
-        return local
+        return local.detach()  # which keeps these values if `allocate` rebinds the tensor
 
     def may_start(self, name: str) -> bool:
         """torch's state dicts lack our own arrays, and a buffer that has not started."""
@@ -130,7 +130,7 @@ class TensorHolder(Holder):
         elif isinstance(param, DTensor):
             tensor = sharding.distribute_state(tensor, param, int(name == "history"), per_row)
         old = None if self.loading else self.state.get(self.key_of(name))
-        if type(old) is type(tensor) is Tensor and not (old.is_sparse or old.requires_grad):
+        if type(old) is type(tensor) is Tensor and old.device == tensor.device and not old.is_sparse:
             old.data, tensor = tensor, old  # so that the caller's reference stays the state
         self._tensors[name] = tensor
         return views.writable(_unwrap(name, self._blocks, tensor), name)
