@@ -19,8 +19,10 @@ class NonFiniteGradientError(FloatingPointError):
         applied: bool,
         step: int | None = None,
         earlier: "NonFiniteGradientError | None" = None,
+        skipped: int = 0,
     ) -> None:
-        super().__init__(parameter, applied, step, earlier)
+        super().__init__(parameter, applied, step, earlier, skipped)
+        self.skipped = skipped  # steps in a row, if that is what is reported
         self.parameter, self.applied, self.step, self.earlier = parameter, applied, step, earlier
 
     def detached(self) -> "NonFiniteGradientError":
@@ -36,6 +38,11 @@ class NonFiniteGradientError(FloatingPointError):
             return (
                 f"an earlier step failed: {self.earlier} The call that reports this has queued "
                 "its own step as usual: do not repeat it."
+            )
+        if self.skipped:
+            return (
+                f"the last {self.skipped} steps were all dropped for bad gradients, so nothing is "
+                "being learnt: lower grad_scale, or pass on_nonfinite='skip' to go on regardless"
             )
         subject = f"the gradient of {self.parameter}" if self.parameter else "a gradient"
         when, which = (

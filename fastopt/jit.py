@@ -43,13 +43,13 @@ def step(loan: np.ndarray, grads: Any, lr: float | None = None) -> StepInfo:
 
 
 def _spans_of(engine: OwningEngine, weights: list[Any]) -> list[Span]:
-    check, batch = engine.settings.check, engine.batches[engine.memory]
+    check, own = engine.settings.check, engine.batches[engine.memory].own_states
     if engine.memory is not HOST:
         raise ValueError(f"compiled code on the host cannot update arrays on {engine.memory}")
     if check in ("sample", "full"):
         raise ValueError(f"check={check!r} needs the interpreter at every step: use 'probe'")
     call: Call = weights, [None] * len(weights), [], []
-    validated = ValidatedCall(batch.dispatcher.parameters, HOST, call, batch.own_states, False)
+    validated = ValidatedCall(engine.parameters, HOST, call, [own[i] for i in engine.ids], False)
     if validated.staging.copied:
         raise ValueError("compiled code can only update weights that are contiguous and aligned")
     return validated.spans
@@ -66,6 +66,7 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         raise TypeError(f"lend takes an optimizer such as fastopt.Adam(weights), not {opt!r}")
     engine = opt.engine
     with engine.lock:
+        engine.wait_for_step()
         weights = engine.refresh()
         spans, extras = _spans_of(engine, weights), engine.extras(None, False)
         views.mark_written(engine.sources)
@@ -74,9 +75,7 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         plan.prepare()
         if engine.settings.check == "probe":
             probe(with_each_gradient(*spans), extras, "numba")
-        geometries = [
-            (x.shape, p.order) for x, p in zip(weights, engine.dispatcher.parameters, strict=True)
-        ]
+        geometries = [(x.shape, p.order) for x, p in zip(weights, engine.parameters, strict=True)]
         groups, has_schedule = engine.groups.groups, bool(engine.groups.schedules)
         with open_handle(plan, spans, geometries, groups, has_schedule) as handle:
             yield handle

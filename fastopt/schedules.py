@@ -126,6 +126,8 @@ class Warmup(Schedule):
 
     def __call__(self, k: int) -> float:
         later = self.schedule
+        if k < self.steps and isinstance(later, _Ramp) and not later.steps:
+            later = later.start  # which such a ramp never gives: it is at its end at once
         rate = later(max(k - self.steps, 0)) if callable(later) else later
         return rate * ((k + 1) / self.steps) if k < self.steps else rate
 

@@ -1,7 +1,8 @@
 """Views of the caller's arrays, whichever library made them."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -33,9 +34,12 @@ def _numpy_dtype(dtype: Any) -> np.dtype | None:
 
 def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
     """Not through `tensor.numpy()`, after which torch refuses to resize the tensor's storage."""
+    if tensor.is_nested:
+        raise TypeError(f"{label} is a nested tensor: pass its parts")
     if tensor.layout is not torch.strided:
         raise TypeError(f"{label} is a sparse tensor: pass fastopt.Rows(indices, values)")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    is_lazy = torch.nn.parameter.is_lazy(tensor)
+    if is_lazy or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{label} is a {type(tensor).__name__}, which has no memory of its own")
     if tensor.is_cuda:
         return _on_device(tensor, label)
@@ -56,6 +60,16 @@ def mark_written(sources: Iterable[Any]) -> None:
     if torch := sys.modules.get("torch"):
         is_tensor = partial(type.__instancecheck__, torch.Tensor)  # faster than isinstance
         torch.autograd.graph.increment_version(filter(is_tensor, sources))
+
+
+@contextmanager
+def _named(source: Any, label: str) -> Iterator[None]:
+    """Another library's error does not say which parameter it is about."""
+    try:
+        yield
+    except Exception as error:
+        kind = ValueError if isinstance(source, list | tuple) else TypeError
+        raise kind(f"{label} is not an array that NumPy can read: {error}") from error
 
 
 def view_of(source: Any, label: str) -> Array | None:
@@ -80,9 +94,10 @@ def view_of(source: Any, label: str) -> Array | None:
         view, again = np.asarray(source, copy=False), np.asarray(source, copy=False)
         if view.size == 0 or np.may_share_memory(view, again):
             return view
-    except (ValueError, TypeError):
+    except Exception:  # each library refuses in its own way, and may yet have DLPack
         pass
-    return np.from_dlpack(source) if hasattr(source, "__dlpack__") else None
+    with _named(source, label):
+        return np.from_dlpack(source) if hasattr(source, "__dlpack__") else None
 
 
 def writable(source: Any, label: str) -> Array:
@@ -108,10 +123,10 @@ def writable_floats(source: Any, label: str) -> Array:
 def readable(source: Any, label: str) -> Array:
     """A view where there can be one, else an array made from `source`."""
     array = view_of(source, label)
-    try:
-        return np.asarray(source) if array is None else array
-    except ValueError as error:
-        raise ValueError(f"{label} is not an array: {error}") from None
+    if array is not None:
+        return array
+    with _named(source, label):
+        return np.asarray(source)
 
 
 def readable_floats(source: Any, label: str) -> Array:

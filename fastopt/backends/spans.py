@@ -106,6 +106,7 @@ class Extras(NamedTuple):
     max_grad_value: float | None = None
     squared_norm: float | None = None
     skip_nonfinite: bool = False
+    most_skips: int = 0  # in a row, of which the last raises; 0 for no limit
     zero_grads: bool = False
     seed: int = 0
     counted: bool = True  # whether an applied step adds one to the plan's counter

@@ -4,6 +4,7 @@ A number stands for itself, None for a user's own function, and a dict for a bui
 "kind", its fields, and an "id" that is the same wherever one object is shared.
 """
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
@@ -25,6 +26,21 @@ def describe(rates: Iterable[Rate]) -> list[Any]:
         return described | {x.name: plain(getattr(value, x.name)) for x in fields(value)}
 
     return [plain(rate) for rate in rates]
+
+
+def learns(described: Any) -> bool:
+    """Whether a described rate has state from the losses that it observed."""
+    return isinstance(described, dict) and (
+        "best" in described or learns(described.get("schedule"))
+    )
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Whether two described values differ in what a user chose, as opposed to what was learnt."""
+    if not (isinstance(first, dict) and isinstance(second, dict) and first.get("kind") in _KINDS):
+        return json.dumps(first) != json.dumps(second)
+    chosen = ["kind", *(x.name for x in fields(_KINDS[first["kind"]]) if x.init)]
+    return any(differ(first[name], second.get(name)) for name in chosen)
 
 
 def rebuild(saved: Iterable[Any], current: Iterable[Rate]) -> tuple[list[Rate], Callable[[], None]]:

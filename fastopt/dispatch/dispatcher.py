@@ -14,7 +14,7 @@ from fastopt.backends.spans import Extras
 from fastopt.errors import NonFiniteGradientError
 from fastopt.system.interrupts import uninterrupted
 
-from .ledger import Ledger, StepInfo
+from .ledger import Ledger, Skips, StepInfo
 from .plans import Call, KeptPlan, pattern_of, viewed
 from .validate import Parameter, ValidatedCall, in_weights_order
 from .verify import Check, probe
@@ -57,6 +57,7 @@ class Dispatcher:
         self.latest: KeptPlan | None = None  # the one last found or kept
         self._kept: dict[Hashable, KeptPlan] = {}
         self._compares = check in ("sample", "full")
+        self._skips = Skips()
         self.ledger = None if memory is HOST or self._compares else Ledger()
 
     def steps_taken(self, exact: bool = True) -> int:
@@ -118,6 +119,8 @@ class Dispatcher:
         if culprit is not None:
             label = self.parameters[culprit].label if culprit >= 0 else None
             raise NonFiniteGradientError(label, applied)
+        if (self._skips.count or not applied) and (error := self._skips.note(applied, extras)):
+            raise error.detached()
         return _new_tuple(StepInfo, (steps, self._first_group.lr, norm, not applied))
 
 

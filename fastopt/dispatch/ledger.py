@@ -22,6 +22,19 @@ class StepInfo(NamedTuple):
 
 
 @dataclass(slots=True)
+class Skips:
+    """Counts the steps that were dropped in a row."""
+
+    count: int = 0
+
+    def note(self, applied: bool, extras: Extras) -> NonFiniteGradientError | None:
+        self.count = 0 if applied else self.count + extras.counted
+        if extras.skip_nonfinite and 0 < extras.most_skips <= self.count:
+            return NonFiniteGradientError(None, False, skipped=self.count)
+        return None
+
+
+@dataclass(slots=True)
 class _Step:
     """What the calls of one step share. However many of them fail, it is reported once."""
 
@@ -96,7 +109,7 @@ class Ledger:
     def __init__(self) -> None:
         self._calls: deque[_Call] = deque()
         self._failed: list[_Step] = []
-        self._step = _Step()
+        self._step, self._skips = _Step(), Skips()
         self._steps = 0  # if every call in flight is applied
 
     def restart_at(self, steps: int) -> None:
@@ -148,7 +161,8 @@ class Ledger:
         self._calls.popleft()
         self._steps -= call.assumed and not outcome[2]
         call.step.note(outcome, call.parameters)
-        if outcome[3] is not None and not (self._failed and self._failed[-1] is call.step):
+        call.step.error = self._skips.note(outcome[2], call.extras) or call.step.error
+        if call.step.error and not (self._failed and self._failed[-1] is call.step):
             self._failed.append(call.step)
 
     def _report(self, present: _Step | None) -> None:

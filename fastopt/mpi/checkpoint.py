@@ -21,6 +21,7 @@ from fastopt.formats.int8 import scale_name
 from fastopt.optim import files, snapshot
 from fastopt.optim.owned import OwningEngine
 from fastopt.system.atomic import FilePath
+from fastopt.system.interrupts import uninterrupted
 
 from .agreement import on_all_ranks, require_equal
 from .partition import Partition
@@ -142,6 +143,6 @@ def load(comm: MPI.Intracomm, engine: OwningEngine, partition: Partition, path: 
             raise ValueError(f"{path} cannot be loaded here: {error}") from error
         return {"the checkpoint that they found": reader.names}
 
-    with partition.editing(partition.weights()) as engine.sources:
+    with uninterrupted(), partition.editing(partition.weights()) as engine.sources:
         require_equal(on_all_ranks(comm, read))
         restores[0]()

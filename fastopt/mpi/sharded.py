@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from fastopt.arrays import views
 from fastopt.arrays.containers import parse_params
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
@@ -17,8 +18,8 @@ from fastopt.optim.groups import parse_group
 from fastopt.optim.owned import OwningEngine
 from fastopt.optim.settings import Settings
 from fastopt.rules.base import Rule
-from fastopt.state.layout import start, state_layout
 from fastopt.system.atomic import FilePath
+from fastopt.system.interrupts import uninterrupted
 
 from . import checkpoint
 from .agreement import on_all_ranks, require_equal
@@ -44,12 +45,7 @@ class Sharded(OwningFront):
             raise TypeError(f"comm must be a communicator such as MPI.COMM_WORLD, not {comm!r}")
         self._comm = comm
         require_equal(on_all_ranks(comm, lambda: self._build(params, rule, options)))
-        engine = self.engine
-        pieces = engine.sources = self._partition.broadcast_weights()
-        for piece, state, number in zip(pieces, engine.states, engine.group_numbers, strict=True):
-            own_rule, _, storage = engine.groups.options[number]
-            for name, spec in state_layout(own_rule, piece, storage).items():
-                start(state[name], spec, piece)  # again, since some arrays start from the weights
+        self.engine.sources = self._partition.broadcast_weights()
 
     def _build(self, params: Any, rule: Rule, options: dict[str, Any]) -> dict[str, Any]:
         """Build an engine for this rank's pieces. Returns what the ranks must agree on."""
@@ -97,12 +93,14 @@ class Sharded(OwningFront):
         """
         comm, partition, engine = self._comm, self._partition, self.engine
         weights: list[np.ndarray] = []
-        own: list[np.ndarray | None] = []
+        sources: list[Any] = []
+        own: list[Any] = []
 
         def check() -> tuple[dict[str, Any], list[bool]]:
             scale = engine.extras(grad_scale, zero_grads).grad_scale
             weights.extend(partition.weights())
-            own.extend(partition.gradients(engine.structure.flatten(grads, "grads"), zero_grads))
+            sources.extend(engine.structure.flatten(grads, "grads"))
+            own.extend(partition.gradients(sources, zero_grads))
             shared = {"grad_scale": scale, **self._hyperparameters()}
             if not engine.is_fitted:  # so that an edit which is refused stops all ranks here
                 engine.sources = partition.present_pieces()
@@ -117,7 +115,7 @@ class Sharded(OwningFront):
             except NonFiniteGradientError as error:
                 return error.detached()
 
-        with engine.lock:
+        with engine.exclusive():
             shared, present = zip(*on_all_ranks(comm, check), strict=True)
             require_equal(shared)
             means = [
@@ -125,16 +123,16 @@ class Sharded(OwningFront):
                 for mean, *on_ranks in zip(partition.scatter_mean(own), *present, strict=True)
             ]
             total = sum(on_all_ranks(comm, lambda: engine.measure(means)))
-            with partition.editing(weights) as engine.sources:
+            with uninterrupted(), partition.editing(weights) as engine.sources:
                 outcomes = on_all_ranks(comm, update)
 
-        # Only a rank whose share holds the bad element knows its parameter.
-        errors = [x for x in outcomes if isinstance(x, NonFiniteGradientError)]
-        if zero_grads and all(error.applied for error in errors):
-            for grad in own:
-                if grad is not None:
+            if zero_grads:
+                views.mark_written(sources)
+                for grad in filter(lambda grad: grad is not None, own):
                     grad.fill(0)
-        if errors:
+
+        # Only a rank whose share holds the bad element knows its parameter.
+        if errors := [x for x in outcomes if isinstance(x, NonFiniteGradientError)]:
             raise min(errors, key=lambda error: error.parameter is None).detached()
         return outcomes[0]
 
@@ -147,7 +145,7 @@ class Sharded(OwningFront):
             self.engine.refresh()
             return self._hyperparameters()
 
-        with self.engine.lock:
+        with self.engine.exclusive():
             require_equal(on_all_ranks(self._comm, look))
             yield self.engine
 

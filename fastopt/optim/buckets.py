@@ -12,26 +12,23 @@ class BucketedStep:
     """What `Optimizer.begin_step` yields. `info` describes the step once a bucket is done."""
 
     def __init__(self, engine: OwningEngine, grad_scale: Any, zero_grads: bool, total: Any) -> None:
-        with engine.lock:
-            engine.follow_options()
-            extras = engine.extras(grad_scale, zero_grads, total)
-            if extras.needs_norm and extras.squared_norm is None:
-                raise ValueError(
-                    "clipping by norm and skipping judge the whole step, so begin_step needs "
-                    "squared_norm: the sum of fastopt.squared_norm over all buckets"
-                )
-            engine.open_steps += 1
+        extras = engine.extras(grad_scale, zero_grads, total)
+        if extras.needs_norm and extras.squared_norm is None:
+            raise ValueError(
+                "clipping by norm and skipping judge the whole step, so begin_step needs "
+                "squared_norm: the sum of fastopt.squared_norm over all buckets"
+            )
         self._engine, self._extras = engine, extras
         self._updated: set[int] = set()
         self._error: NonFiniteGradientError | None = None
-        self._is_open = True
+        self.is_open = True
         self.info: StepInfo | None = None
 
     def update(self, grads: Any, *, copy_to: Any = None) -> None:
         """Update the parameters whose gradient is not None."""
         engine = self._engine
         with engine.lock:
-            if not self._is_open:
+            if not self.is_open:
                 raise RuntimeError("this step has ended: update belongs inside the with block")
             call = engine.call(grads, copy_to)
             present = {index for index, grad in enumerate(call[1]) if grad is not None}
@@ -46,11 +43,6 @@ class BucketedStep:
             self._updated |= present
             if self._extras.counted:  # the first bucket counted the step
                 self._extras = self._extras._replace(counted=False)
-
-    def close(self) -> None:
-        with self._engine.lock:
-            self._is_open = False
-            self._engine.open_steps -= 1
 
     def raise_if_bad(self) -> None:
         if self._error:

@@ -1,8 +1,8 @@
 """The one path of a step. `Optimizer`, `update`, `fastopt.torch` and `Sharded` all take it."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any
@@ -27,23 +27,24 @@ from fastopt.system.interrupts import uninterrupted
 
 from .batch import Batch, Member
 from .groups import ParamGroups
+from .guard import Guard
 from .settings import Settings
 
 
-class Engine(ABC):
+class Engine(Guard, ABC):
     """Notices edits, fits the state to the options, and runs a step's passes.
 
     A front subclasses it to say where it keeps state (`members`), and hands it `ParamGroups` to say
-    where it keeps options. A front that threads may share holds `lock` around its calls.
+    where it keeps options.
     """
 
     owns_state = False  # if not, every call brings the caller's dicts of state
 
     def __init__(self, groups: ParamGroups, settings: Settings) -> None:
-        self.groups, self.lock = groups, threading.RLock()
+        super().__init__()
+        self.groups, self.must_follow = groups, False  # true if `seen` cannot show every change
         self.batches: dict[Memory, Batch] = {}
         self.is_fitted = False
-        self.open_steps = 0  # steps in buckets, which all get the options that the first one did
         self._sole: Batch | None = None  # the batch, while fitted and if there is only one
         self._only_numpy = False  # whether all the weights are NumPy's
         self.configure(settings)
@@ -68,14 +69,16 @@ class Engine(ABC):
         """Have the state fitted again before the next step."""
         self._sole, self.is_fitted = None, False
 
-    def follow_options(self) -> None:
-        """Take in edits, and the schedules' rates for the next step."""
-        groups = self.groups
-        if self.open_steps:
-            return
+    def follow_edits(self) -> None:
+        groups, self.must_follow = self.groups, True
         if groups.must_read or not same_items(groups.entries, groups.seen):
             groups.read_edits(self.unfit)
-        for group, schedule in groups.schedules:
+        self.must_follow = groups.must_read or bool(groups.schedules)
+
+    def follow_options(self) -> None:
+        """Take in edits, and the schedules' rates for the next step."""
+        self.follow_edits()
+        for group, schedule in self.groups.schedules:
             rate = schedule(self.steps_taken(exact=False))
             group.set_lr(validation.finite("the rate from lr", rate))
 
@@ -96,7 +99,8 @@ class Engine(ABC):
 
     def step(self, call: Call, extras: Extras) -> StepInfo:
         groups = self.groups
-        if groups.must_read or groups.schedules or not same_items(groups.entries, groups.seen):
+        # All buckets of an open step get the options that it began with.
+        if (self.must_follow or not same_items(groups.entries, groups.seen)) and not self.opener:
             self.follow_options()
 
         # The usual step: one batch, whose latest plan fits again.
@@ -110,7 +114,8 @@ class Engine(ABC):
         call = self.tidy(call)
         plans, extras = self._plan(call, extras)
         _tell_autograd(call, extras.zero_grads)
-        return self._run_all(plans, extras)
+        with uninterrupted() if len(plans) > 1 else nullcontext():
+            return self._run_all(plans, extras)
 
     def prepare(self, call: Call, extras: Extras) -> None:
         """Do all that `step` would, short of stepping."""
@@ -154,9 +159,10 @@ class Engine(ABC):
 
     def fit(self, call: Call) -> None:
         """Make, adopt or convert each parameter's state. If one is refused, none has changed."""
-        self.unfit()
-        self._only_numpy = all(type(source) is np.ndarray for source in call[0])
-        self.adopt(self.members(call), self.steps_taken() if self.owns_state else None)
+        with uninterrupted():
+            self.unfit()
+            self._only_numpy = all(type(source) is np.ndarray for source in call[0])
+            self.adopt(self.members(call), self.steps_taken() if self.owns_state else None)
 
     def adopt(
         self,
@@ -165,24 +171,24 @@ class Engine(ABC):
         copy: Callable[[Array, Array], None] = assign,
     ) -> None:
         """Convert checked state, and make its batches. By default they count on from the parameter
-        that has taken the most steps."""
+        that has taken the most steps. Call it `uninterrupted`."""
         positions: dict[Memory, list[int]] = {}
-        for position, member in enumerate(members):
+        # In the order of their ids, which a checkpoint keeps, so that sums keep their bits.
+        for position, member in sorted(enumerate(members), key=lambda item: item[1].id):
             positions.setdefault(memory_of(member.holder.weights), []).append(position)
         if steps_taken is None:
             steps_taken = max((member.holder.step for member in members), default=0)
-        with uninterrupted():
-            earlier, batches = self.batches, {}
-            for memory, own in positions.items():
-                chosen = [members[position] for position in own]
-                for member in chosen:
-                    member.holder.convert(copy)
-                counters = self.counters_for([member.holder for member in chosen])
-                part = own if len(positions) > 1 else None
-                batches[memory] = Batch(chosen, part, counters, self.settings, self.owns_state)
-                batches[memory].dispatcher.set_steps_taken(steps_taken)
-            self.batches, self.is_fitted = batches, True
-            self._sole = next(iter(batches.values())) if len(batches) == 1 else None
+        earlier, batches = self.batches, {}
+        for memory, own in positions.items():
+            chosen = [members[position] for position in own]
+            for member in chosen:
+                member.holder.convert(copy)
+            counters = self.counters_for([member.holder for member in chosen])
+            part = None if own == list(range(len(members))) else own
+            batches[memory] = Batch(chosen, part, counters, self.settings, self.owns_state)
+            batches[memory].dispatcher.set_steps_taken(steps_taken)
+        self.batches, self.is_fitted = batches, True
+        self._sole = next(iter(batches.values())) if len(batches) == 1 else None
         for memory, batch in earlier.items():  # a device may have errors yet to report
             if (ledger := batch.dispatcher.ledger) and memory in batches:
                 ledger.hand_over(batches[memory].dispatcher.ledger)

@@ -1,12 +1,12 @@
 """Saves an optimizer's weights and state to one file, and loads them."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastopt.checkpoint import contents
 from fastopt.checkpoint.tensorfile import TensorFile
 from fastopt.system.atomic import FilePath
-from fastopt.system.interrupts import uninterrupted
 
 from . import snapshot
 from .owned import OwningEngine
@@ -14,8 +14,15 @@ from .owned import OwningEngine
 
 def save(engine: OwningEngine, path: FilePath, **sections: Any) -> None:
     """`sections` are further plain values to keep beside the optimizer's."""
-    with engine.lock:
-        contents.write(path, *snapshot.live(engine), sections)
+    with engine.exclusive(changes=False):
+        saved, weights = snapshot.live(engine)
+        try:  # what a load would refuse must not take a good file's place
+            snapshot.checked_groups(engine, json.loads(json.dumps(saved["param_groups"])))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(
+                f"{path} was not written: param_groups cannot be saved: {error}"
+            ) from None
+        contents.write(path, saved, weights, sections)
 
 
 def load(
@@ -23,14 +30,14 @@ def load(
     path: FilePath,
     read_sections: Callable[[Mapping[str, Any]], Any] = lambda sections: None,
 ) -> Any:
-    """Returns what `read_sections` makes of the further values. If that raises, nothing changes."""
+    """`read_sections` may edit the file's values, or raise. Returns what it makes of them."""
     file = TensorFile(path, contents.KIND)
-    with engine.lock:
+    with engine.exclusive():
         try:
-            restore = snapshot.validate(engine, *contents.read(file), file.copy)
+            saved, weights = contents.read(file)
             result = read_sections(file.values)
+            restore = snapshot.validate(engine, saved, weights, file.copy)
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"{path} cannot be loaded here: {error}") from error
-        with uninterrupted():
-            restore()
+        restore()
     return result

@@ -29,8 +29,8 @@ class OwningFront:
     engine: OwningEngine  # for fastopt's own modules
 
     @contextmanager
-    def _refreshed(self) -> Iterator[OwningEngine]:
-        with self.engine.lock:
+    def _refreshed(self, changes: bool = False) -> Iterator[OwningEngine]:
+        with self.engine.exclusive(changes):
             self.engine.refresh()
             yield self.engine
 
@@ -45,13 +45,15 @@ class OwningFront:
 
     @property
     def steps_taken(self) -> int:
-        return self.engine.steps_taken()
+        with self.engine.lock:
+            return self.engine.steps_taken()
 
     @property
     def lr(self) -> float:
         """The first group's rate for the next step. Set it to a number or a schedule, for all."""
         with self.engine.lock:
-            self.engine.follow_options()
+            if not (self.engine.in_step or self.engine.opener):
+                self.engine.follow_options()
             return self.engine.groups.groups[0].lr
 
     @lr.setter

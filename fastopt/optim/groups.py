@@ -13,6 +13,7 @@ from fastopt.formats.dtypes import state_dtype_name
 from fastopt.rules import Rule
 from fastopt.state.layout import Storage
 from fastopt.system.extension import same_items
+from fastopt.system.interrupts import uninterrupted
 
 from .settings import Settings
 
@@ -113,7 +114,8 @@ class ParamGroups:
                 any(plain(entry.get(x)) != contents[x] for x in contents) if contents else False
             )
             if is_edited or not same_items([entry], [seen]):
-                self._read(number, entry, on_new_form)
+                with uninterrupted():
+                    self._read(number, entry, on_new_form)
         self.must_read = any(self._contents)
 
     def _read(self, number: int, entry: dict[str, Any], on_new_form: Callable[[], None]) -> None:

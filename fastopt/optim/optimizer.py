@@ -52,10 +52,15 @@ class Optimizer(OwningFront):
         """
         engine = self.engine
         with engine.lock:
-            extras = engine.extras(grad_scale, zero_grads)
-            if copy_to is None and engine.structure.single:  # a tenth of a small step's time
-                return engine.step((engine.sources, [grads], [], []), extras)
-            return engine.step(engine.call(grads, copy_to), extras)
+            if engine.in_step or engine.opener:
+                engine.wait_for_step()
+            try:
+                engine.in_step, extras = True, engine.extras(grad_scale, zero_grads)
+                if copy_to is None and engine.structure.single:  # a tenth of a small step's time
+                    return engine.step((engine.sources, [grads], [], []), extras)
+                return engine.step(engine.call(grads, copy_to), extras)
+            finally:
+                engine.in_step = False
 
     @contextmanager
     def begin_step(
@@ -69,11 +74,12 @@ class Optimizer(OwningFront):
         Clipping by norm and skipping need `squared_norm`: `fastopt.squared_norm` summed over all
         buckets and shards. A bad gradient is raised at the end of the block.
         """
-        step = BucketedStep(self.engine, grad_scale, zero_grads, squared_norm)
-        try:
-            yield step
-        finally:
-            step.close()
+        with self.engine.open_step(prepare=self.engine.follow_options):
+            step = BucketedStep(self.engine, grad_scale, zero_grads, squared_norm)
+            try:
+                yield step
+            finally:
+                step.is_open = False
         step.raise_if_bad()
 
     def prepare(
@@ -89,7 +95,7 @@ class Optimizer(OwningFront):
         Give it arguments like those that `step` will get, if they are other than dense gradients
         like the weights. It changes none of them.
         """
-        with self._refreshed() as engine:
+        with self._refreshed(changes=True) as engine:
             if grads is None:
                 grads = engine.structure.unflatten([None] * engine.structure.count)
             engine.commit()
@@ -113,12 +119,12 @@ class Optimizer(OwningFront):
 
     def read_master(self) -> Any:
         """The weights with their low bits, as new float32 (or float64) arrays on the host."""
-        with self.engine.lock:
-            return self.engine.structure.unflatten(self.engine.read_master())
+        with self._refreshed() as engine:
+            return engine.structure.unflatten(engine.read_master())
 
     def write_master(self, values: Any) -> None:
         """Set the weights and their low bits from wider values."""
-        with self._refreshed() as engine:
+        with self._refreshed(changes=True) as engine:
             masters, given = [], engine.structure.flatten(values, "the master weights")
             for weights, source, name in zip(
                 engine.weights(), given, engine.structure.labels, strict=True
@@ -134,9 +140,11 @@ class Optimizer(OwningFront):
         if not isinstance(self.engine.groups.rule, rules.SGD):
             raise TypeError("lookahead needs a fastopt.SGD")
         with self._refreshed() as engine:
+            if not engine.in_step:
+                engine.follow_options()
             points = engine.read_master()
             for index, weights in enumerate(engine.weights()):
-                point, group = points[index], engine.dispatcher.parameters[index].group
+                point, group = points[index], engine.parameters[index].group
                 if momentum := group.rule.hyperparameters["momentum"]:
                     buffer = engine.read_state(index, "momentum_buffer").astype(point.dtype)
                     point -= group.lr * momentum * buffer
@@ -149,7 +157,7 @@ class Optimizer(OwningFront):
         keys = engine.structure.keys or range(engine.structure.count)
         for index, (key, source) in enumerate(zip(keys, engine.sources, strict=True)):
             if source is param or (named and key == param):
-                with engine.lock, uninterrupted():
+                with engine.exclusive(), uninterrupted():
                     return engine.reset_rows(index, indices)
         raise ValueError("param is not one of this optimizer's parameters")
 
@@ -158,15 +166,13 @@ class Optimizer(OwningFront):
 
         With `copy=False` host arrays are views, which the next step changes.
         """
-        with self.engine.lock:
+        with self.engine.exclusive(changes=False):
             return snapshot.take(self.engine, copy)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a `state_dict`, hyperparameters included. A mismatch changes nothing."""
-        with self.engine.lock:
-            restore = snapshot.validate(self.engine, state)
-            with uninterrupted():
-                restore()
+        with self.engine.exclusive():
+            snapshot.validate(self.engine, state)()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the `state_dict` to one safetensors file, all or nothing."""
@@ -183,12 +189,14 @@ class Optimizer(OwningFront):
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy must not inherit raw pointers to this optimizer's arrays, so it is built anew."""
         engine, state = self.engine, self.state_dict(copy=False)
-        parts = engine.structure, engine.groups.entries, engine.groups.rule
+        for group in state["param_groups"]:
+            group["lr"] = None  # a schedule goes as itself, and may be incomplete until the end
+        parts = engine.structure, list(map(dict, engine.groups.entries)), engine.groups.rule
         return parts, asdict(engine.settings), state, getattr(self, "__dict__", {})
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         (structure, entries, rule), options, state, subclass_fields = saved
-        self.engine = OwningEngine(structure, list(map(dict, entries)), rule, Settings(**options))
+        self.engine = OwningEngine(structure, entries, rule, Settings(**options))
         getattr(self, "__dict__", {}).update(subclass_fields)
         self.load_state_dict(state)
 

@@ -10,7 +10,7 @@ from fastopt.arrays import views
 from fastopt.arrays.containers import Structure
 from fastopt.arrays.gradients import row_indices
 from fastopt.arrays.layout import order_for
-from fastopt.arrays.memory import Array, memory_of, on_host
+from fastopt.arrays.memory import Array, assign, memory_of, on_host
 from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.dispatch.dispatcher import Dispatcher
 from fastopt.dispatch.plans import Call
@@ -18,11 +18,18 @@ from fastopt.formats import int8, low_bits
 from fastopt.formats.dtypes import FLOAT32, INT8_CODES, wide_dtype
 from fastopt.rules import Rule
 from fastopt.state.holder import Holder
+from fastopt.system.interrupts import uninterrupted
 
 from .batch import Member
 from .engine import Engine
 from .groups import STORAGE_KEYS, GroupOptions, ParamGroups
 from .settings import Settings
+
+
+def _sample(array: Array, dtype: np.dtype) -> bytes:
+    """Some elements from all over an array: enough to tell whether it was loaded anew."""
+    cuts = (slice(None, None, max(length // 8, 1)) for length in array.shape)
+    return np.asarray(memory_of(array).take(array, (*cuts, ...)), dtype).tobytes()
 
 
 class _FixedGroups(ParamGroups):
@@ -38,7 +45,7 @@ class _FixedGroups(ParamGroups):
 
 
 class OwningEngine(Engine):
-    """Parallel lists: the caller's `sources`, their `group_numbers` and their `states`."""
+    """Parallel lists: the caller's `sources`, `group_numbers`, `ids`, `parameters` and `states`."""
 
     owns_state = True
 
@@ -55,6 +62,8 @@ class OwningEngine(Engine):
         self.structure, self._offsets = structure, offsets or [0] * structure.count
         self.sources = [source for entry in entries for source in entry["params"]]
         self.group_numbers = [n for n, entry in enumerate(entries) for _ in entry["params"]]
+        self.ids = list(range(structure.count))  # a load gives each its saved position
+        self._unstarted: dict[tuple[int, str], bytes] = {}
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
         weights, labels = (
             views.weights_in_one_memory(self.sources, structure.labels),
@@ -78,20 +87,61 @@ class OwningEngine(Engine):
 
     def refresh(self) -> list[Array]:
         """Take in edits to the options and to the weights' layout now. Returns the weights."""
-        self.follow_options()
+        if not (self.in_step or self.opener):  # which keep the options that they began with
+            self.follow_edits()
         weights = self.weights()
-        if not (self.is_fitted and self.batches[self.memory].is_for(weights)):
+        if not (self.is_fitted and self.batches[self.memory].is_for(self._by_id(weights))):
             self.fit((self.sources, [], [], []))
         return weights
+
+    def _by_id(self, items: list[Any]) -> list[Any]:
+        return [items[i] for i in self.batches[self.memory].positions or range(len(items))]
+
+    def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
+        """Notes which arrays are only a copy of the weights so far, such as a new average."""
+        holders = [member.holder for member in members]
+        earlier = {} if holders[0].loading else self._unstarted
+        unstarted = [
+            (index, name)
+            for index, holder in enumerate(holders)
+            for name, spec in holder.layout.items()
+            if spec.initial == "weights"
+            and (not steps_taken or name not in holder.found or (index, name) in earlier)
+        ]
+        super().adopt(members, steps_taken, copy)
+        self.ids = [member.id for member in members]
+        self.parameters = [self.dispatcher.parameters[id] for id in self.ids]
+        self._unstarted, self._unstarted_at = {}, steps_taken
+        for index, name in unstarted:
+            array = self.states[index][name]
+            if (sample := _sample(array, array.dtype)) == _sample(
+                holders[index].weights, array.dtype
+            ):
+                self._unstarted[index, name], self.must_follow = sample, True
+
+    def follow_edits(self) -> None:
+        """Until a step is applied those arrays follow the weights, which the caller may yet load.
+        One that the caller has written to is left alone."""
+        if self._unstarted and self.steps_taken(exact=False) != self._unstarted_at:
+            self._unstarted = {}
+        if self._unstarted:
+            weights = self.weights()
+            with uninterrupted():
+                for (index, name), sample in list(self._unstarted.items()):
+                    array = self.states[index][name]
+                    if _sample(array, array.dtype) == sample:
+                        assign(array, weights[index])
+                        self._unstarted[index, name] = _sample(array, array.dtype)
+        super().follow_edits()
+        self.must_follow |= bool(self._unstarted)
 
     def contents(self) -> list[dict[str, Any]]:
         """Each parameter's arrays and counters, as a `Holder` takes them."""
         if not self.batches:
             return [{} for _ in self.states]
         clocks, contents = on_host(self.batches[self.memory].counters.clocks).tolist(), []
-        for state, (step, product), parameter in zip(
-            self.states, clocks, self.dispatcher.parameters, strict=True
-        ):
+        for state, parameter in zip(self.states, self.parameters, strict=True):
+            step, product = clocks[parameter.id]
             contents.append({"step": step, **state})
             if self.groups.rule.keeps_product:
                 contents[-1]["mu_product"] = product if step else 1.0
@@ -100,22 +150,26 @@ class OwningEngine(Engine):
         return contents
 
     def members(self, call: Call) -> list[Member]:
-        return self.members_from(self.contents(), self.groups.options, loading=False)
+        return self.members_from(self.contents(), self.groups.options, self.ids, loading=False)
 
     def members_from(
-        self, contents: Sequence[Mapping[str, Any]], options: list[GroupOptions], loading: bool
+        self,
+        contents: Sequence[Mapping[str, Any]],
+        options: list[GroupOptions],
+        ids: list[int],
+        loading: bool,
     ) -> list[Member]:
         members, labels = [], self.structure.labels
         for i, (weights, number) in enumerate(zip(self.weights(), self.group_numbers, strict=True)):
             rule, _, storage = options[number]
             holder = Holder(self.states[i], weights, labels[i], rule, storage)
             holder.check(contents[i], loading)
-            members.append(Member(holder, self.groups.groups[number], i, self._offsets[i]))
+            members.append(Member(holder, self.groups.groups[number], ids[i], self._offsets[i]))
         return members
 
     def commit(self) -> None:
         """Make the system back all of the state with memory now."""
-        for parameter, state in zip(self.dispatcher.parameters, self.states, strict=True):
+        for parameter, state in zip(self.parameters, self.states, strict=True):
             for array in state.values():
                 flat = array.transpose(order_for(array.ndim, parameter.order)).reshape(-1)
                 self.memory.commit(flat)
@@ -126,7 +180,7 @@ class OwningEngine(Engine):
             np.asarray(low_bits.join(on_host(weights), on_host(state["low_bits"])), FLOAT32)
             if "low_bits" in state
             else on_host(weights).astype(wide_dtype(weights.dtype))
-            for weights, state in zip(self.refresh(), self.states, strict=True)
+            for weights, state in zip(self.weights(), self.states, strict=True)
         ]
 
     @np.errstate(all="ignore")
@@ -141,7 +195,7 @@ class OwningEngine(Engine):
 
     def read_state(self, index: int, name: str) -> np.ndarray:
         """One of the rule's arrays as values on the host, shaped like the parameter."""
-        parameter, state = self.dispatcher.parameters[index], self.states[index]
+        parameter, state = self.parameters[index], self.states[index]
         stored = on_host(state[name])
         if stored.dtype != INT8_CODES:
             return stored
@@ -150,7 +204,7 @@ class OwningEngine(Engine):
         return int8.decode_shaped(stored, scales, signed, parameter.order)
 
     def reset_rows(self, index: int, indices: Any) -> None:
-        parameter, state = self.dispatcher.parameters[index], self.states[index]
+        parameter, state = self.parameters[index], self.states[index]
         weights = views.writable_floats(self.sources[index], parameter.label)
         if not weights.shape or any(array.dtype == INT8_CODES for array in state.values()):
             raise ValueError(

@@ -24,6 +24,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": partial(validation.integer, lowest=0, highest=2**64 - 1),
 }
 OPTIONS = tuple(_CHECKS)
+MOST_SKIPS = 100  # more than a halving loss scale needs to get back in range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,7 @@ class Settings:
             max_grad_value=self.max_grad_value,
             squared_norm=squared_norm,
             skip_nonfinite=self.on_nonfinite == "skip" or (scaled and self.on_nonfinite is None),
+            most_skips=MOST_SKIPS if self.on_nonfinite is None else 0,
             zero_grads=validation.flag("zero_grads", zero_grads),
             seed=self.seed,
             threads=threads.allowed(self.threads),

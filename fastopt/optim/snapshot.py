@@ -11,6 +11,7 @@ from fastopt.arrays import views
 from fastopt.arrays.memory import Array, assign, on_host
 from fastopt.checkpoint import rates
 from fastopt.state.holder import Holder
+from fastopt.system.interrupts import uninterrupted
 
 from .groups import parse_group
 from .owned import OwningEngine
@@ -22,14 +23,20 @@ _SAVED_OPTIONS = ("seed", "max_grad_norm", "max_grad_value", "on_nonfinite", "ma
 _COUNTERS = ("step", "mu_product", "block_order")
 
 
-def _saved_groups(engine: OwningEngine) -> list[dict[str, Any]]:
-    groups, names = engine.groups, iter(engine.structure.names)
+def described_groups(engine: OwningEngine) -> list[dict[str, Any]]:
+    """Each lists its parameters in the order of their ids, which follow that of the groups."""
+    groups, pairs = engine.groups, sorted(zip(engine.ids, engine.structure.names, strict=True))
+    names = (name for _, name in pairs)
     return [
         {**entry, **options.values(), "params": [next(names) for _ in entry["params"]], "lr": lr}
         for entry, options, lr in zip(
             groups.entries, groups.options, rates.describe(groups.rates), strict=True
         )
     ]
+
+
+def described_options(engine: OwningEngine) -> dict[str, Any]:
+    return {name: getattr(engine.settings, name) for name in _SAVED_OPTIONS}
 
 
 def live(engine: OwningEngine) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -39,8 +46,8 @@ def live(engine: OwningEngine) -> tuple[dict[str, Any], dict[str, Array]]:
     saved = {
         "rule": engine.groups.rule.name,
         "step": engine.steps_taken(),
-        "options": {name: getattr(engine.settings, name) for name in _SAVED_OPTIONS},
-        "param_groups": _saved_groups(engine),
+        "options": described_options(engine),
+        "param_groups": described_groups(engine),
         "state": dict(zip(names, engine.contents(), strict=True)),
     }
     return saved, dict(zip(names, weights, strict=True))
@@ -64,17 +71,21 @@ def _require_same(what: str, saved: Any, own: Any) -> None:
         raise ValueError(f"the saved {what} is {saved!r}, but this optimizer's is {own!r}")
 
 
-def _checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[str, Any]], Commit]:
+def checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[str, Any]], Commit]:
     """The saved groups as entries of `param_groups`, and what loads their schedules."""
     entries = engine.groups.entries
     if not isinstance(saved_groups, list | tuple):
         raise TypeError(f"the saved param_groups must be a list, not {type(saved_groups).__name__}")
     _require_same("number of groups", len(saved_groups), len(entries))
-    for number, (saved, own) in enumerate(zip(saved_groups, _saved_groups(engine), strict=True)):
-        what = f"saved group {number}"
-        if missing := own.keys() - validation.mapping(what, saved).keys() - {"name"}:
+    names = iter(engine.structure.names)
+    for number, (saved, options) in enumerate(
+        zip(saved_groups, engine.groups.options, strict=True)
+    ):
+        what, own = f"saved group {number}", options.values()
+        if missing := {*own, "params"} - validation.mapping(what, saved).keys():
             raise ValueError(f"{what} lacks {sorted(missing)}")
-        _require_keys(what, dict.fromkeys(saved["params"]), own["params"])
+        own_names = [next(names) for _ in entries[number]["params"]]
+        _require_keys(what, dict.fromkeys(saved["params"]), own_names)
         _require_same("state_dtype", saved["state_dtype"], own["state_dtype"])
     loaded, commit = rates.rebuild((saved["lr"] for saved in saved_groups), engine.groups.rates)
     checked = [
@@ -125,15 +136,18 @@ def validate(
     settings = replace(engine.settings, **saved["options"])
     _require_same("master_weights", settings.master_weights, engine.settings.master_weights)
     _require_keys("the saved state", saved["state"], names)
-    entries, load_schedules = _checked_groups(engine, saved["param_groups"])
+    entries, load_schedules = checked_groups(engine, saved["param_groups"])
     options = [parse_group(entry, groups.rule, settings) for entry in entries]
     for loaded, present in zip(options, groups.options, strict=True):
         _require_same("rowwise", loaded.rule.walks_rows, present.rule.walks_rows)
     contents = [_found(saved["state"][x], label) for x, label in zip(names, labels, strict=True)]
-    members = engine.members_from(contents, options, loading=True)
+    in_order = dict.fromkeys(name for group in saved["param_groups"] for name in group["params"])
+    ids = {name: id for id, name in enumerate(in_order)}
+    members = engine.members_from(contents, options, [ids[x] for x in names], loading=True)
     for member in members:
         _require_exact(member.holder)
 
+    @uninterrupted()
     def restore() -> None:
         if weights is not None:
             views.mark_written(engine.sources)
@@ -144,6 +158,7 @@ def validate(
         load_schedules()
         engine.configure(settings)
         groups.read_edits(engine.unfit)
+        engine.must_follow = True
         engine.adopt(members, steps_taken, copy)
 
     return restore

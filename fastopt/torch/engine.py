@@ -75,28 +75,42 @@ class TorchEngine(Engine):
         super().__init__(ParamGroups([], rule, settings), settings)
         self._given, self._partition, self._all_groups = settings, partition, all_groups
         self._lists: list[list[Tensor]] = []  # each group's parameters, as last seen
-        self._norm = sharding.SharedNorm([], partition)
+        self._norm: sharding.SharedNorm | None = None
         self._threads: tuple[Any, ...] = ()
         self._state_keys: list[Any] = []
         self._active: list[Tensor] = []
         self._idle: list[Tensor] = []
 
-    def step_on(self, groups: TorchGroups, state: TorchState, scale: Any) -> StepInfo | None:
+    def step_on(
+        self, groups: TorchGroups, state: TorchState, scale: Any, vetoed: bool
+    ) -> StepInfo | None:
+        """A GradScaler gives `scale`, and has `vetoed` the step if it found an overflow."""
+        if vetoed and self._partition is None:
+            return None
         call, total = self._call(groups, state), None
         if (threads := (torch.get_num_threads(), openmp.runtime)) != self._threads:
             most = min(self._given.threads or threads[0], threads[0])
             policy = self._given.on_nonfinite or "raise"  # a GradScaler has looked already
             self.configure(replace(self._given, threads=most, on_nonfinite=policy), threads[1])
             self._threads = threads
-        if self._is_wrapped or self._norm.spans_ranks:
-            self.follow_options()
+        norm = self._norm = self._norm or self._shared_norm()
+        if self._is_wrapped or norm.spans_ranks:
+            self.follow_edits()
             call = self.tidy(call)
-        if self._norm.spans_ranks:  # always, so that a bad gradient stops all ranks or none
-            total = self._norm.total(self._active, call[1], self.measure)
-        if not self._active:
-            self.follow_options()
+        if norm.spans_ranks:  # always, so that a bad gradient stops all ranks or none
+            square = 1.0 if scale is None else float(scale) ** 2  # which may differ between ranks
+            total = norm.total(self._active, call[1], lambda x: self.measure(x) / square, vetoed)
+            total, vetoed = total and total * square, total is None
+        if vetoed or not self._active:
             return None
         return self.step(call, self.extras(scale, False, total))
+
+    def _shared_norm(self) -> sharding.SharedNorm:
+        params, settings = list(chain(*self._lists)), self._given
+        needs_norm = settings.max_grad_norm is not None or settings.on_nonfinite == "skip"
+        walks_rows = any(options.rule.walks_rows for options in self.groups.options)
+        partition = sharding.partition_for(params, self._partition, needs_norm, walks_rows)
+        return sharding.SharedNorm(params, partition)
 
     def start_all(self, groups: TorchGroups, state: TorchState) -> None:
         """Give every parameter its state now, and not with its first gradient."""
@@ -105,17 +119,17 @@ class TorchEngine(Engine):
                 state[param] = {"step": 0}
         self._lists = []  # so that the next call looks for active parameters again
         call = self._call(groups, state)
-        self.follow_options()
+        self.follow_edits()
         self.fit(call)
 
-    def follow_edits(self, groups: TorchGroups, state: TorchState) -> None:
+    def start_switched_on(self, groups: TorchGroups, state: TorchState) -> None:
         """If an option has switched an array on, start it now, so that a state dict has it."""
         for group in groups:
             needed = {x.name for x in parse_group(group, self.groups.rule, self._given).rule.states}
             for own in filter(None, map(state.get, group["params"])):
                 if needed - {key.removesuffix(codes_key("")) for key in own}:
                     call = self._call(groups, state)
-                    self.follow_options()
+                    self.follow_edits()
                     return self.fit(call)
 
     def _call(self, groups: TorchGroups, state: TorchState) -> Call:
@@ -123,7 +137,7 @@ class TorchEngine(Engine):
         is_same = same_items(lists, self._lists)
         if not is_same:
             self.groups = _OpenGroups(groups, self.groups.rule, self._given)
-            self._norm = sharding.SharedNorm(list(chain(*lists)), self._partition)
+            self._norm = None
         self.groups.entries = groups
         # Hashing a tensor is a Python call, so the state is looked up by position.
         states = values_of([state], self._state_keys) if is_same else None

@@ -17,7 +17,7 @@ from fastopt.rules.base import Rule
 
 from . import state_dicts
 from .engine import TorchEngine, check_group
-from .sharding import enclosing_zero
+from .sharding import ZERO, caller_in
 
 
 @dataclass(kw_only=True)
@@ -55,7 +55,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, rule: Rule, *, given: Any = None, **options: Any) -> None:
         self._rule, name = rule, type(self).__name__
         self._settings = Settings.for_rule(rule, options, name, *_SWITCHES, "norm_group")
-        self._start(options.get("norm_group"), enclosing_zero())
+        self._start(options.get("norm_group"), caller_in(ZERO))
         super().__init__(params, self._group_defaults(options, given))
 
     def _start(self, norm_group: Any = None, zero: Any = None) -> None:
@@ -97,8 +97,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """As in torch, only on request: unscaling here hides skipped steps from Accelerate."""
-        return bool(self.defaults.get("fused"))
+        """As in torch, only on request, since unscaling here hides skipped steps from Accelerate.
+        But a rank whose scaler skipped the call would leave the others waiting for its norm."""
+        return bool(self.defaults.get("fused")) or self._norm_group is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -112,21 +113,35 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. Returns the loss that `closure` computes, if there is one."""
-        loss = None
-        if closure is not None:
+        try:
+            if closure is None:
+                return self._step()
             with torch.enable_grad():
                 loss = closure()
-        with self._engine.lock:
-            self.last_step = None
-            # A GradScaler sets these two for the length of the call.
-            scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            if not overflowed:
-                self.last_step = self._engine.step_on(self.param_groups, self.state, scale)
-        return loss
+            self._step()
+            return loss
+        except BaseException:
+            # A GradScaler removes these only after a step that returns, and would scale twice.
+            for name in ("grad_scale", "found_inf") if "found_inf" in vars(self) else ():
+                delattr(self, name)
+            raise
+
+    def _step(self) -> Any:
+        engine = self._engine
+        with engine.lock:
+            if engine.in_step:
+                engine.wait_for_step()
+            try:
+                engine.in_step, self.last_step = True, None
+                # A GradScaler sets these two for the length of the call.
+                scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", 0)
+                self.last_step = engine.step_on(self.param_groups, self.state, scale, bool(found))
+            finally:
+                engine.in_step = False
 
     def share_memory(self) -> None:
         """Start all state now, and move it to shared memory, for processes that train together."""
-        with self._engine.lock:
+        with self._engine.exclusive():
             self._engine.start_all(self.param_groups, self.state)
             for state in self.state.values():
                 for tensor in filter(torch.is_tensor, state.values()):
@@ -143,9 +158,11 @@ class Optimizer(torch.optim.Optimizer):
         def export(_: Any, saved: StateDict) -> None:
             state_dicts.export(saved, self.param_groups, self._rule, self._settings, portable)
 
-        with self._engine.lock, self.register_state_dict_post_hook(export, prepend=True):
-            self._engine.settle()
-            self._engine.follow_edits(self.param_groups, self.state)
+        engine = self._engine
+        with engine.exclusive(changes=False), self.register_state_dict_post_hook(export, True):
+            engine.settle()
+            if not engine.in_step:
+                engine.start_switched_on(self.param_groups, self.state)
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -162,7 +179,7 @@ class Optimizer(torch.optim.Optimizer):
             return {"state": {}, "param_groups": groups}
 
         with (
-            self._engine.lock,
+            self._engine.exclusive(),
             self.register_load_state_dict_pre_hook(set_state_aside),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):

@@ -15,21 +15,53 @@ from fastopt.formats.dtypes import BLOCK
 
 Groups = tuple[dist.ProcessGroup, ...]
 
+ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_DEEPSPEED = [
+    f"deepspeed.runtime.{x}" for x in ("zero.stage_1_and_2", "zero.stage3", "bf16_optimizer")
+]
 
-def enclosing_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is building this optimizer, if one is.
 
-    It tells its local optimizers nothing of itself, and unaided each would clip by its own norm.
+def caller_in(*modules: str) -> Any:
+    """The object whose method in one of these modules is calling us, if any.
+
+    Sharding engines tell their optimizer nothing of themselves, and unaided it would take its
+    shard for the whole.
     """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     frame: Any = sys._getframe(1)  # not its own, which it would hold in a cycle with its callers'
-    while module and frame:
-        if frame.f_globals is vars(module):
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, module.ZeroRedundancyOptimizer):
-                return caller
+    while frame:
+        if frame.f_globals.get("__name__") in modules and "self" in frame.f_code.co_varnames:
+            return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+def partition_for(params: list[Tensor], given: Any, needs_norm: bool, walks_rows: bool) -> Any:
+    """The process group to sum the norm over. Under FSDP1 and DeepSpeed parameters are flat shards,
+    so what needs more than a shard is refused unless it can be had."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return given
+    deepspeed, is_alone = caller_in(*_DEEPSPEED), dist.get_world_size() == 1
+    if walks_rows and (deepspeed or any(is_under_fsdp1(x) and x.ndim == 1 for x in params)):
+        raise ValueError(
+            "rowwise needs whole rows, and FSDP1 and DeepSpeed flatten them: use FSDP2"
+        )
+    if deepspeed:
+        # Stages 1 and 2 call `step` once for each group, and stage 3 once for each subgroup.
+        calls = len(getattr(deepspeed, "bit16_groups", getattr(deepspeed, "fp16_groups", [0])))
+        if needs_norm and (calls > 1 or not (given or is_alone)):
+            raise ValueError(
+                "under DeepSpeed's ZeRO a step sees only a part of the gradient. In the place of "
+                "max_grad_norm and on_nonfinite='skip', set gradient_clipping in DeepSpeed's "
+                "configuration; or, with one group of parameters, pass norm_group"
+            )
+        return given or deepspeed.dp_process_group
+    if needs_norm and not (given or is_alone) and any(map(is_under_fsdp1, params)):
+        raise ValueError(
+            "under FSDP1 each rank has only a shard of the gradient, so max_grad_norm and "
+            "on_nonfinite='skip' need norm_group: the group that it is sharded over, such as "
+            "model.process_group"
+        )
+    return given
 
 
 def is_under_fsdp1(param: Tensor) -> bool:
@@ -66,23 +98,29 @@ class SharedNorm:
         self.spans_ranks = bool(self._partition) or any(self._sums)
 
     def total(
-        self, params: Sequence[Tensor], grads: Sequence[Any], measure: Callable[[list[Any]], float]
-    ) -> float:
-        """`measure` gives the squared norm of some of this rank's gradients."""
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Any],
+        measure: Callable[[list[Any]], float],
+        vetoed: bool,
+    ) -> float | None:
+        """`measure` gives the squared norm of some of this rank's gradients. The result is None on
+        every rank if a GradScaler has `vetoed` the step on any."""
         parts: dict[Groups, list[Any]] = {groups: [] for groups in self._sums}
         for param, grad in zip(params, grads, strict=True):
             parts[self._groups_of.get(id(param), ())].append(grad)
-        own = sum(_summed(measure(part), groups) for groups, part in parts.items())
-        return _summed(own, self._partition)
+        sums = [_summed([measure(part), vetoed], groups) for groups, part in parts.items()]
+        total, vetoes = _summed(list(map(sum, zip(*sums, strict=True))), self._partition)
+        return None if vetoes else total
 
 
-def _summed(value: float, groups: Groups) -> float:
+def _summed(values: list[float], groups: Groups) -> list[float]:
     for group in groups:
         device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
-        total = torch.tensor(value, dtype=torch.float64, device=device)
+        total = torch.tensor(values, dtype=torch.float64, device=device)
         dist.all_reduce(total, group=group)
-        value = total.item()
-    return value
+        values = total.tolist()
+    return values
 
 
 def _distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: Any) -> DTensor:

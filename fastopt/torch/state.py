@@ -130,7 +130,11 @@ class TensorHolder(Holder):
         elif isinstance(param, DTensor):
             tensor = sharding.distribute_state(tensor, param, int(name == "history"), per_row)
         old = None if self.loading else self.state.get(self.key_of(name))
-        if type(old) is type(tensor) is Tensor and old.device == tensor.device and not old.is_sparse:
+        if (
+            type(old) is type(tensor) is Tensor
+            and old.device == tensor.device
+            and not old.is_sparse
+        ):
             old.data, tensor = tensor, old  # so that the caller's reference stays the state
         self._tensors[name] = tensor
         return views.writable(_unwrap(name, self._blocks, tensor), name)

@@ -29,7 +29,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 def weights_of(param: Tensor, label: str) -> Array:
     if not (param.is_cpu or param.is_cuda):
-        raise ValueError(f"{label} is on {param.device}, but fastopt updates CPU and CUDA tensors")
+        raise TypeError(f"{label} is on {param.device}, but fastopt updates CPU and CUDA tensors")
     if param.layout is not torch.strided:
         raise TypeError(f"{label} is sparse, but only its gradient may be")
     return views.writable_floats(plain(param), label)

@@ -11,7 +11,8 @@ from tqdm import tqdm
 from fastopt import rules, validation
 from fastopt.arrays import views
 from fastopt.arrays.memory import assign, on_host
-from fastopt.optim import files
+from fastopt.checkpoint import rates
+from fastopt.optim import files, snapshot
 from fastopt.optim.optimizer import Optimizer
 from fastopt.schedules import Performance, Plateau, observers
 from fastopt.system.atomic import FilePath, require_replaceable
@@ -60,8 +61,11 @@ def fit(
     # What a resumed run must share with the one that it continues.
     run = {"samples": dataset.size, "batch_size": batch_size, "seed": seed}
     run |= {"lookahead": bool(lookahead), "validate": validate is not None}
+    with opt.engine.exclusive():
+        opt.engine.refresh()
+        asked = [snapshot.described_options(opt.engine), *snapshot.described_groups(opt.engine)]
     if checkpoint is not None and require_replaceable(checkpoint).exists():
-        history = files.load(opt.engine, checkpoint, partial(_saved_history, run))
+        history = files.load(opt.engine, checkpoint, partial(_resume, run, asked))
     judge = _Judge(opt, validate)
 
     steps = -(-dataset.size // (batch_size or dataset.size))
@@ -85,7 +89,8 @@ def fit(
             judge.end_epoch(history)
             bar.set_postfix_str(_latest(history), refresh=False)
             if checkpoint is not None:
-                files.save(opt.engine, checkpoint, fit={"run": run, "history": vars(history)})
+                section = {"run": run, "asked": asked, "history": vars(history)}
+                files.save(opt.engine, checkpoint, fit=section)
     return history
 
 
@@ -105,12 +110,24 @@ def _require_plain_momentum(opt: Optimizer) -> None:
         raise ValueError("lookahead=True is another form of nesterov=True: use only one of them")
 
 
-def _saved_history(run: Mapping[str, Any], sections: Mapping[str, Any]) -> History:
-    match sections.get("fit"):
-        case {"run": dict(saved_run), "history": dict(history)}:
+def _resume(run: Mapping[str, Any], asked: list[Any], values: Mapping[str, Any]) -> History:
+    """`asked` are the options and groups as this call finds them. A value that differs from what
+    the saved run was asked for is followed. The others go on as that run left them."""
+    match values:
+        case {
+            "fit": {"run": dict(saved_run), "history": dict(history)} as section,
+            "optimizer": {"options": dict(options), "param_groups": list(groups)},
+        }:
             for name, value in run.items():
                 if saved_run.get(name) != value:
                     raise ValueError(f"its run had {name}={saved_run.get(name)}, not {value}")
+            saved = [options, *groups]
+            for now, then, own in zip(asked, section.get("asked", saved), saved, strict=False):
+                for name in now.keys() - {"params", "state_dtype", "master_weights"}:
+                    if rates.differ(now[name], then.get(name)):
+                        if rates.learns(own.get(name)) and rates.learns(now[name]):
+                            raise ValueError(f"its run had lr={then[name]}, not {now[name]}")
+                        own[name] = None if name == "lr" else now[name]  # None keeps the present
             return History(**history)
     raise ValueError("fit did not write it. Call opt.load on it, and give fit another file")
 
@@ -130,17 +147,17 @@ def _keep_weights(opt: Optimizer) -> Callable[[], None]:
 
 @contextmanager
 def _weights_ahead(opt: Optimizer) -> Iterator[None]:
-    """The model reads its own arrays, so the look-ahead point goes into those for a while."""
-    points, restore = (
-        opt.engine.structure.flatten(opt.lookahead(), "the points"),
-        _keep_weights(opt),
-    )
-    try:
-        for weights, point in zip(opt.engine.weights(), points, strict=True):
-            assign(weights, point)
-        yield
-    finally:
-        restore()
+    """The model reads its own arrays, so the look-ahead point goes into those for a while. No
+    other thread or signal handler gets to save them meanwhile."""
+    with opt.engine.exclusive():
+        points = opt.engine.structure.flatten(opt.lookahead(), "the points")
+        restore = _keep_weights(opt)
+        try:
+            for weights, point in zip(opt.engine.weights(), points, strict=True):
+                assign(weights, point)
+            yield
+        finally:
+            restore()
 
 
 class _Judge:
@@ -177,7 +194,7 @@ class _Judge:
             self._before = None
             return
         restore_weights, state = self._before
-        with uninterrupted():
+        with self._opt.engine.exclusive(), uninterrupted():
             restore_weights()
             self._opt.load_state_dict(state)
 

@@ -151,7 +151,8 @@ def check_one_bad_gradient_stops_the_step_everywhere(comm, folder):
     own["bias"][-1] = np.nan if comm.rank == 0 else 0
     with pytest.raises(fastopt.NonFiniteGradientError, match=r"params\['bias'\].*not applied"):
         sharded.step(own, zero_grads=True)
-    assert own["table"].any()
+    assert not any(grad.any() for grad in own.values())
+    own["bias"][-1] = np.nan if comm.rank == 0 else 0
     assert sharded.step(own, grad_scale=2.0).skipped
     run(comm, sharded, alone, [1])
     assert_same_bits(sharded, alone)

@@ -120,7 +120,7 @@ def test_unusable_parameters_are_named_and_nothing_moves():
         opt = SGD([("a", good), *((f"b{i}", x) for i, x in enumerate(bad))])
         for param in (good, *bad):
             param.grad = torch.ones_like(param)
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(TypeError if bad[0].is_meta else ValueError, match=message):
             opt.step()
         assert torch.equal(good, before)
 

@@ -1,17 +1,24 @@
 """Run by test_torch_distributed.py on gloo ranks: python torch_ranks.py FOLDER RANK RANKS."""
 
 import copy
-import sys
-from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from rank_checks import report
+from rank_cases import (
+    CLIPPED,
+    assert_follows_one_process,
+    backward,
+    network,
+    run_checks,
+    train,
+    weights,
+    whole,
+)
 from torch import nn
+from torch.amp import GradScaler
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -19,8 +26,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -29,53 +37,13 @@ from torch_cases import normal, parameters, through_a_file
 import fastopt
 from fastopt.torch import SGD, AdaDec, Adagrad, AdamW, NAdam
 
-CLIPPED = {"lr": 0.05, "eps": 0.01, "max_grad_norm": 0.1}
 WHOLE = StateDictOptions(full_state_dict=True)
-
-
-def network(dtype=torch.float32):
-    """Its rows do not divide evenly, and the last layer's one row leaves shards empty."""
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(40, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)
 
 
 def sharded_network(dtype=torch.float32, **options):
     model = network(dtype)
     fully_shard(model, **options)
     return model
-
-
-def backward(model, step, alone=False):
-    batches = normal((dist.get_world_size(), 4, 40), next(model.parameters()).dtype, step)
-    model.zero_grad()
-    model(batches if alone else batches[dist.get_rank()]).square().mean().backward()
-
-
-def train(model, opt, steps, alone=False):
-    for step in steps:
-        backward(model, step, alone)
-        opt.step()
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def weights(model):
-    return [whole(param.detach()).clone() for param in model.parameters()]
-
-
-def assert_follows_one_process(model, steps):
-    """Against torch's own clipping and AdamW, on all ranks' batches at once. Returns the norm."""
-    alone = network()
-    opt = torch.optim.AdamW(alone.parameters(), CLIPPED["lr"], eps=CLIPPED["eps"])
-    for step in steps:
-        backward(alone, step, alone=True)
-        norm = nn.utils.clip_grad_norm_(alone.parameters(), CLIPPED["max_grad_norm"])
-        opt.step()
-    assert norm > CLIPPED["max_grad_norm"]
-    torch.testing.assert_close(weights(model), weights(alone))
-    return pytest.approx(norm.item(), rel=1e-5)
 
 
 def check_ddp_matches_one_process(folder):
@@ -285,9 +253,109 @@ def check_fsdp1_gathers_and_scatters_narrow_formats(folder):
             assert second[1].last_step.step == 3
 
 
+def fsdp1_network(use_orig_params):
+    return FSDP(network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+
+
+def gathered(model):
+    with FSDP.summon_full_params(model):
+        return weights(model)
+
+
+def check_fsdp1_clips_by_the_whole_norm_or_says_what_to_pass(folder):
+    for use_orig_params in (False, True):
+        model = fsdp1_network(use_orig_params)
+        backward(model, 0)
+        for options in (CLIPPED, {"on_nonfinite": "skip"}):
+            with pytest.raises(ValueError, match=r"norm_group.*model\.process_group"):
+                AdamW(model.parameters(), **options).step()
+        with pytest.raises(ValueError, match="rowwise needs whole rows"):
+            Adagrad(model.parameters(), rowwise=True).step()
+
+        opt = AdamW(model.parameters(), **CLIPPED, norm_group=model.process_group)
+        train(model, opt, range(2))
+        with mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone):
+            saved = FSDP.optim_state_dict(model, opt)
+        opt = AdamW(model.parameters(), **CLIPPED, norm_group=model.process_group)
+        opt.load_state_dict(FSDP.optim_state_dict_to_load(model, opt, saved))
+        train(model, opt, range(2, 4))
+        assert opt.last_step.grad_norm == assert_follows_one_process(gathered(model), range(4))
+
+
+def check_fsdp1_stops_all_ranks_or_none_with_no_option(folder):
+    for use_orig_params in (False, True):
+        model = fsdp1_network(use_orig_params)
+        opt = AdamW(model.parameters(), CLIPPED["lr"], eps=CLIPPED["eps"])
+        train(model, opt, range(2))
+        backward(model, 9)
+        if dist.get_rank() == 0:
+            next(model.parameters()).grad[0] = torch.nan
+        with pytest.raises(fastopt.NonFiniteGradientError):
+            opt.step()
+
+
+def check_fsdp2_steps_offloaded_shards_and_resumes(folder):
+    model, resumed = (sharded_network(offload_policy=CPUOffloadPolicy(False)) for _ in range(2))
+    opt, fresh = (AdamW(x.parameters(), **CLIPPED) for x in (model, resumed))
+    train(model, opt, range(2))
+    save(model, opt, folder / "offloaded")
+    load(resumed, fresh, folder / "offloaded")
+    train(resumed, fresh, range(2, 4))
+    assert fresh.last_step.grad_norm == assert_follows_one_process(resumed, range(4))
+
+
+def train_with_an_overflow(model, opt, scaler, spoil):
+    """Steps 0 to 3, and between them one whose gradient overflows on the last rank only."""
+    for step in (0, 1, 9, 2, 3):
+        batches = normal((dist.get_world_size(), 4, 40), torch.float32, step)
+        model.zero_grad()
+        loss = model(batches[dist.get_rank()]).square().mean()
+        is_spoiled = step == 9 and dist.get_rank() == dist.get_world_size() - 1
+        scaler.scale(loss * torch.inf if is_spoiled and spoil == "loss" else loss).backward()
+        if is_spoiled and spoil == "shard":
+            grads = (x.grad for x in model.parameters() if x.grad is not None)
+            shards = (x.to_local() if isinstance(x, DTensor) else x for x in grads)
+            next(filter(torch.numel, shards)).view(-1)[0] = torch.inf
+        scaler.step(opt)
+        scaler.update()
+
+
+def check_an_overflow_on_one_rank_is_skipped_by_all(folder):
+    for fused in (None, True):
+        options = {**CLIPPED, "fused": fused}
+        model = DistributedDataParallel(network())
+        for opt in (
+            lambda: AdamW(model.parameters(), **options),
+            lambda: ZeroRedundancyOptimizer(model.parameters(), AdamW, **options),
+        ):
+            model.module.load_state_dict(network().state_dict())
+            train_with_an_overflow(model, opt(), GradScaler("cpu"), "loss")
+            assert_follows_one_process(model, range(4))
+
+        model = sharded_network()
+        opt = AdamW(model.parameters(), **options)
+        train_with_an_overflow(model, opt, GradScaler("cpu"), "shard")
+        assert_follows_one_process(model, range(4))
+
+        model = fsdp1_network(use_orig_params=True)
+        opt = AdamW(model.parameters(), **options, norm_group=model.process_group)
+        train_with_an_overflow(model, opt, ShardedGradScaler("cpu"), "shard")
+        assert_follows_one_process(gathered(model), range(4))
+
+
+def check_scalers_that_know_nothing_of_each_other_stay_in_step(folder):
+    for fused in (None, True):
+        param, scaler = nn.Parameter(torch.zeros(1)), GradScaler("cpu")
+        opt = SGD([param], lr=1.0, max_grad_norm=1.0, norm_group=dist.group.WORLD, fused=fused)
+        for step in range(4):
+            opt.zero_grad()
+            scaler.scale(
+                param.sum() * (torch.inf if step == dist.get_rank() == 0 else 1)
+            ).backward()
+            scaler.step(opt)
+            scaler.update()
+        assert param.item() == pytest.approx(-3 * dist.get_world_size() ** -0.5, rel=1e-5)
+
+
 if __name__ == "__main__":
-    folder, rank, ranks = Path(sys.argv[1]), *map(int, sys.argv[2:])
-    store = (folder / "rendezvous").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=300), ranks, rank)
-    report(globals(), folder / f"rank {rank}.json", folder)
-    dist.destroy_process_group()
+    run_checks(globals())

@@ -1,0 +1,74 @@
+"""Whoever looks at an optimizer sees a whole number of steps: other threads, handlers and forks."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastopt.system.interrupts import uninterrupted
+
+
+class Guard:
+    """A plain step takes `lock` and sets `in_step`. It is too short to hold signals back, but it
+    writes in one native call, so a handler may look. All else is `exclusive`, or an `open_step`."""
+
+    def __init__(self) -> None:
+        self.lock: Any = threading.RLock()
+        self._step_closed = threading.Condition(self.lock)
+        self.in_step = False
+        self.opener = 0  # the thread that has a step in buckets open, if any
+        _guards.add(self)
+
+    def wait_for_step(self, changes: bool = True) -> None:
+        """With `lock` held: wait for another thread's open step, and refuse inside one's own."""
+        if self.opener == threading.get_ident() or (self.in_step and changes):
+            raise RuntimeError("a step is under way on this thread: call this once it has ended")
+        self._step_closed.wait_for(lambda: not self.opener)
+
+    @contextmanager
+    def exclusive(self, changes: bool = True) -> Iterator[None]:
+        with uninterrupted(breakable=True), self.lock:
+            self.wait_for_step(changes)
+            yield
+
+    @contextmanager
+    def open_step(self, prepare: Callable[[], None]) -> Iterator[None]:
+        """The lock is free meanwhile, so that any thread may bring a bucket."""
+        with uninterrupted(breakable=True):
+            with self.exclusive():
+                prepare()
+                self.opener = threading.get_ident()
+            try:
+                yield
+            finally:
+                with self.lock:
+                    self.opener = 0
+                    self._step_closed.notify_all()
+
+
+class _Abandoned:
+    """In a forked child, the lock of an optimizer that another thread was using."""
+
+    def __enter__(self) -> None:
+        raise RuntimeError(
+            "this process was forked while another thread was using this optimizer, so its copy "
+            "may hold half a step: fork between steps, or load a checkpoint into a new optimizer"
+        )
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
+def _abandon_those_in_use() -> None:
+    for guard in _guards:
+        if isinstance(guard.lock, _Abandoned):
+            continue
+        if guard.opener in (0, threading.get_ident()) and guard.lock.acquire(blocking=False):
+            guard.lock.release()
+        else:
+            guard.lock = _Abandoned()
+
+
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_abandon_those_in_use)
