@@ -14,7 +14,7 @@ demo: $(VENV)/installed-plot
 test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
-test-slow: $(VENV)/installed-test
+test-slow: $(VENV)/installed-deepspeed
 	$(BIN)/pytest -m "slow and not gpu"
 
 # Also needs clang, qemu-user and an AArch64 cross compiler: .ci/run names the Debian packages.
@@ -53,6 +53,6 @@ $(VENV)/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 # It looks at the installed torch while it builds.
-$(VENV)/installed-deepspeed: | $(VENV)/installed-bench
-	$(BIN)/python -m pip install --quiet --no-build-isolation deepspeed
+$(VENV)/installed-deepspeed: $(VENV)/installed-test
+	$(BIN)/python -m pip install --quiet --no-build-isolation deepspeed==0.20.4
 	touch $@

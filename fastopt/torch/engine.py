@@ -100,7 +100,9 @@ class TorchEngine(Engine):
         if norm.spans_ranks:  # always, so that a bad gradient stops all ranks or none
             square = 1.0 if scale is None else float(scale) ** 2  # which may differ between ranks
             total = norm.total(self._active, call[1], lambda x: self.measure(x) / square, vetoed)
-            total, vetoed = total and total * square, total is None
+            if total is None:
+                return sharding.report_overflow()
+            total *= square
         if vetoed or not self._active:
             return None
         return self.step(call, self.extras(scale, False, total))

@@ -35,6 +35,15 @@ def caller_in(*modules: str) -> Any:
     return None
 
 
+def report_overflow() -> None:
+    """Have the GradScaler that is calling us back off with the other ranks', since gradients under
+    different scales would be summed from the next step on."""
+    if scaler := caller_in("torch.amp.grad_scaler"):
+        for state in scaler._per_optimizer_states.values():
+            for found in state["found_inf_per_device"].values():
+                found.fill_(1.0)
+
+
 def partition_for(params: list[Tensor], given: Any, needs_norm: bool, walks_rows: bool) -> Any:
     """The process group to sum the norm over. Under FSDP1 and DeepSpeed parameters are flat shards,
     so what needs more than a shard is refused unless it can be had."""

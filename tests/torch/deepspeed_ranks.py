@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -68,12 +69,14 @@ def check_our_clipping_takes_the_whole_norm_or_says_what_to_pass(folder):
                 [{"params": params[:2]}, {"params": params[2:]}], **CLIPPED, norm_group=world
             ),
         ):
-            with pytest.raises(ValueError, match="gradient_clipping.*norm_group"):
+            with pytest.raises(ValueError, match=r"gradient_clipping.*norm_group"):
                 train(start(setup, build), [0])
         with pytest.raises(ValueError, match="rowwise needs whole rows"):
             train(start(setup, lambda params: Adagrad(params, rowwise=True)), [0])
 
 
+# DeepSpeed asks for float16 arithmetic in hardware, but torch has it on any CPU.
+@mock.patch.object(type(deepspeed.get_accelerator()), "is_fp16_supported", lambda _: True)
 def check_a_float16_overflow_on_one_rank_is_skipped_by_all(folder):
     config = {"fp16": {"enabled": True, "initial_scale_power": 4}, **CLIPPING}
     for setup in SETUPS:
@@ -85,12 +88,12 @@ def check_a_float16_overflow_on_one_rank_is_skipped_by_all(folder):
         torch.testing.assert_close(weights(ours), weights(theirs))
 
 
-def check_a_bad_gradient_that_deepspeed_passes_on_stops_all_ranks(folder):
+def check_a_float32_overflow_on_one_rank_changes_no_rank(folder):
     for setup in SETUPS:
         engine = start(setup, lambda params: AdamW(params, **PLAIN))
         train(engine, [0])
         before = weights(engine)
-        try:
+        try:  # some stages look for it themselves, and the others pass it on
             train(engine, [9])
         except fastopt.NonFiniteGradientError as error:
             assert "not applied" in str(error)
@@ -101,4 +104,5 @@ def check_a_bad_gradient_that_deepspeed_passes_on_stops_all_ranks(folder):
 
 if __name__ == "__main__":
     os.environ.update(RANK=sys.argv[2], LOCAL_RANK=sys.argv[2], WORLD_SIZE=sys.argv[3])
-    run_checks(globals())
+    with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):  # minutes of compiling
+        run_checks(globals())

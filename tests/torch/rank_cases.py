@@ -1,4 +1,4 @@
-"""What the scripts that run on gloo ranks share: a small model, and one process's training of it."""
+"""What the scripts that run on gloo ranks share: a small model, and its training."""
 
 import sys
 from datetime import timedelta
@@ -41,15 +41,13 @@ def weights(model):
     return [whole(param.detach()).clone() for param in model.parameters()]
 
 
-def assert_follows_one_process(model, steps, clips=True):
+def assert_follows_one_process(model, steps):
     """Against torch's own clipping and AdamW, on all ranks' batches at once. Returns the norm."""
     alone = network()
     opt = torch.optim.AdamW(alone.parameters(), CLIPPED["lr"], eps=CLIPPED["eps"])
     for step in steps:
         backward(alone, step, alone=True)
-        norm = nn.utils.clip_grad_norm_(
-            alone.parameters(), CLIPPED["max_grad_norm"] if clips else torch.inf
-        )
+        norm = nn.utils.clip_grad_norm_(alone.parameters(), CLIPPED["max_grad_norm"])
         opt.step()
     assert norm > CLIPPED["max_grad_norm"]
     torch.testing.assert_close(model if type(model) is list else weights(model), weights(alone))

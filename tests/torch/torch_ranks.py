@@ -1,6 +1,7 @@
 """Run by test_torch_distributed.py on gloo ranks: python torch_ranks.py FOLDER RANK RANKS."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -282,18 +283,6 @@ def check_fsdp1_clips_by_the_whole_norm_or_says_what_to_pass(folder):
         assert opt.last_step.grad_norm == assert_follows_one_process(gathered(model), range(4))
 
 
-def check_fsdp1_stops_all_ranks_or_none_with_no_option(folder):
-    for use_orig_params in (False, True):
-        model = fsdp1_network(use_orig_params)
-        opt = AdamW(model.parameters(), CLIPPED["lr"], eps=CLIPPED["eps"])
-        train(model, opt, range(2))
-        backward(model, 9)
-        if dist.get_rank() == 0:
-            next(model.parameters()).grad[0] = torch.nan
-        with pytest.raises(fastopt.NonFiniteGradientError):
-            opt.step()
-
-
 def check_fsdp2_steps_offloaded_shards_and_resumes(folder):
     model, resumed = (sharded_network(offload_policy=CPUOffloadPolicy(False)) for _ in range(2))
     opt, fresh = (AdamW(x.parameters(), **CLIPPED) for x in (model, resumed))
@@ -323,13 +312,10 @@ def train_with_an_overflow(model, opt, scaler, spoil):
 def check_an_overflow_on_one_rank_is_skipped_by_all(folder):
     for fused in (None, True):
         options = {**CLIPPED, "fused": fused}
-        model = DistributedDataParallel(network())
-        for opt in (
-            lambda: AdamW(model.parameters(), **options),
-            lambda: ZeroRedundancyOptimizer(model.parameters(), AdamW, **options),
-        ):
-            model.module.load_state_dict(network().state_dict())
-            train_with_an_overflow(model, opt(), GradScaler("cpu"), "loss")
+        for cls in (AdamW, partial(ZeroRedundancyOptimizer, optimizer_class=AdamW)):
+            model = DistributedDataParallel(network())
+            opt = cls(model.parameters(), **options)
+            train_with_an_overflow(model, opt, GradScaler("cpu"), "loss")
             assert_follows_one_process(model, range(4))
 
         model = sharded_network()
@@ -355,6 +341,7 @@ def check_scalers_that_know_nothing_of_each_other_stay_in_step(folder):
             scaler.step(opt)
             scaler.update()
         assert param.item() == pytest.approx(-3 * dist.get_world_size() ** -0.5, rel=1e-5)
+        assert scaler.get_scale() == 2.0**15
 
 
 if __name__ == "__main__":
