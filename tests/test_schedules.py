@@ -161,3 +161,8 @@ def test_rates_stay_finite_and_between_their_ends(start, end, steps, k):
     for kind in (Linear, Exponential, Cosine):
         assert 0 <= Warmup(kind(start, end, steps), steps // 2)(k) <= max(start, end) * (1 + 1e-12)
     assert 0 <= Power(start, end, steps)(k) <= start
+
+
+def test_a_warmup_into_a_ramp_of_no_steps_rises_to_its_start():
+    schedule = Warmup(Cosine(0.1, 0, steps=0), 10)
+    assert [schedule(k) for k in (0, 4, 9, 10)] == pytest.approx([0.01, 0.05, 0.1, 0])

@@ -103,8 +103,8 @@ class TorchEngine(Engine):
             if total is None:
                 return sharding.report_overflow()
             total *= square
-        if vetoed or not self._active:
-            return None
+        if not self._active:
+            return self.follow_edits()
         return self.step(call, self.extras(scale, False, total))
 
     def _shared_norm(self) -> sharding.SharedNorm:

@@ -158,6 +158,23 @@ def check_one_bad_gradient_stops_the_step_everywhere(comm, folder):
     assert_same_bits(sharded, alone)
 
 
+def check_the_hundredth_dropped_step_raises_on_all(comm, folder):
+    sharded, own = Sharded(model(), rules.Adam(), comm), gradients(0, comm.rank)
+    own["bias"][-1] = np.nan if comm.rank == 0 else 0
+    assert all(sharded.step(own, grad_scale=4.0).skipped for _ in range(99))
+    with pytest.raises(fastopt.NonFiniteGradientError, match="last 100 steps"):
+        sharded.step(own, grad_scale=4.0)
+
+
+def check_the_average_starts_from_the_weights_of_the_first_step(comm, folder):
+    sharded, alone = pair(comm, rules.Adam(), ema_decay=0.999)
+    for weights in (*sharded.params.values(), *alone.params.values()):
+        weights[...] = 5
+    run(comm, sharded, alone, [0])
+    np.testing.assert_equal(sharded.read_ema(), alone.ema)
+    np.testing.assert_allclose(alone.ema["bias"], 5, atol=1e-4)
+
+
 def check_bad_input_on_one_rank_raises_on_all(comm, folder):
     class LocalError(Exception):
         pass

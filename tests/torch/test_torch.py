@@ -372,3 +372,16 @@ def test_an_option_of_the_whole_optimizer_cannot_be_edited_into_a_group():
     opt.param_groups[0]["max_grad_norm"] = 1.0
     with pytest.raises(ValueError, match="whole optimizer"):
         opt.step()
+
+
+def test_a_caught_error_does_not_make_the_next_step_unscale_twice():
+    param = torch.nn.Parameter(torch.zeros(1))
+    opt, scaler = AdamW([param], fused=True), torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler.scale((param * 1e30).sum()).backward()  # finite for the scaler, too large to square
+    with pytest.raises(fastopt.NonFiniteGradientError):
+        scaler.step(opt)
+    scaler.update()
+    opt.zero_grad()
+    scaler.scale(param.sum()).backward()
+    scaler.step(opt)
+    assert opt.last_step.grad_norm == 1.0

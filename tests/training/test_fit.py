@@ -321,3 +321,35 @@ def test_the_digits_example_learns_and_resumes(tmp_path, capsys, monkeypatch):
         outputs.append(capsys.readouterr().out)
     assert float(re.search(r"test accuracy (.*)%", outputs[0])[1]) > 95
     assert outputs[0] == outputs[1]
+
+
+def test_a_resumed_run_follows_the_options_that_changed(tmp_path):
+    path, longer = tmp_path / "run", Cosine(0.1, 0, 8)
+    fit(*regression(lr=Cosine(0.1, 0, 4)), (X, Y), epochs=4, checkpoint=path)
+    opt, loss_and_grads = regression(lr=longer, weight_decay=0.01, max_grad_norm=9.0)
+    history = fit(opt, loss_and_grads, (X, Y), epochs=8, checkpoint=path)
+    assert history.lr[4:] == [longer(k) for k in range(4, 8)]
+    assert opt.param_groups[0]["weight_decay"] == 0.01
+    assert opt.state_dict()["options"]["max_grad_norm"] == 9.0
+
+
+def test_a_resumed_run_keeps_what_its_own_code_had_edited(tmp_path):
+    def train(epochs):
+        opt, loss_and_grads = regression()
+
+        def validate():
+            opt.lr /= 2
+            return 1.0
+
+        options = {"validate": validate, "checkpoint": tmp_path / "run"}
+        return fit(opt, loss_and_grads, (X, Y), epochs=epochs, **options)
+
+    train(2)
+    assert train(4).lr == [0.1, 0.05, 0.025, 0.0125]
+
+
+def test_a_changed_schedule_that_has_learnt_is_refused_by_name(tmp_path):
+    options = {"validate": lambda: 1.0, "checkpoint": tmp_path / "run"}
+    fit(*regression(lr=Plateau(0.1)), (X, Y), epochs=2, **options)
+    with pytest.raises(ValueError, match=r"its run had lr=.*Plateau"):
+        fit(*regression(lr=Plateau(0.2)), (X, Y), epochs=4, **options)

@@ -1,0 +1,178 @@
+"""Signal handlers, Ctrl-C, other threads and forks see a whole number of steps."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import chaos
+import numpy as np
+import pytest
+import torch
+from chaos import Run
+from table import BACKENDS
+
+import fastopt
+import fastopt.torch
+from fastopt.system import interrupts
+
+SMALL = {"strided": 5, "plain": 3}
+ACTIONS = ["step", "buckets", "edit", "save", "load"]
+
+
+@contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def at_moments(count, action, number):
+    """Call `action` again and again, with a signal ever later in it, at the points where Python
+    runs handlers. It yields after each call."""
+
+    def attempt(moment):
+        events = itertools.count()
+
+        def hook(frame, event, _):
+            if event in ("call", "c_return") and next(events) == moment:
+                signal.raise_signal(number)
+
+        with suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(hook)
+                action()
+            finally:
+                sys.setprofile(None)
+        return next(events)
+
+    total = max([attempt(None) for _ in range(4)][2:])  # the first two may compile
+    for moment in range(0, total, max(total // count, 1)):
+        attempt(moment)
+        yield
+
+
+def moments(quick):
+    return pytest.mark.parametrize("count", [quick, pytest.param(3000, marks=pytest.mark.slow)])
+
+
+@moments(40)
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_handler_saves_whole_steps(tmp_path, backend, action, count):
+    run, saves = Run(tmp_path, backend, SMALL), []
+    with handling(signal.SIGTERM, lambda *_: saves.append(run.save("by the handler"))):
+        for _ in at_moments(count, getattr(run, action), signal.SIGTERM):
+            run.save()
+    assert len(saves) > 10
+
+
+@moments(40)
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_after_ctrl_c_steps_are_whole_and_options_are_followed(tmp_path, backend, action, count):
+    run = Run(tmp_path, backend, SMALL)
+    with handling(signal.SIGINT, signal.default_int_handler):
+        for _ in at_moments(count, getattr(run, action), signal.SIGINT):
+            steps = run.save()
+            run.opt.param_groups[0]["lr"] = 2.0
+            assert run.opt.step(run.grads).lr == 2.0
+            assert (run.opt.params["strided"] == -steps * (steps + 1) / 2 - 2 * (steps + 1)).all()
+            run.load()
+            run.step()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@moments(150)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_torch_state_is_whole_at_any_moment(number, count):
+    params = [torch.zeros(10, dtype=torch.float64)[::2], torch.zeros(3, dtype=torch.float64)]
+    opt, looks = fastopt.torch.SGD(params, lr=1.0, momentum=1.0), []
+
+    def edit_and_step():
+        opt.param_groups[0]["ema_decay"] = None if len(looks) // 2 % 2 else 0.5
+        for param in params:
+            param.grad = torch.ones_like(param)
+        opt.step()
+
+    def look(*_):
+        states = opt.state_dict()["state"].values()
+        (steps,) = {x for state in states for x in state["momentum_buffer"].tolist()}
+        assert all((param == -steps * (steps + 1) / 2).all() for param in params)
+        looks.append(steps)
+
+    with handling(signal.SIGTERM, look), handling(signal.SIGINT, signal.default_int_handler):
+        for _ in at_moments(count, edit_and_step, number):
+            look()
+    assert looks[-1] > 2
+
+
+def test_inside_a_step_in_buckets_its_thread_is_refused_and_others_wait(tmp_path):
+    run = Run(tmp_path, "auto", SMALL)
+    with ThreadPoolExecutor(2) as pool:
+        with run.opt.begin_step() as step:
+            step.update({"strided": run.grads["strided"], "plain": None})
+            for call in (run.step, run.save, run.load, run.buckets, run.opt.state_dict):
+                with pytest.raises(RuntimeError, match="a step is under way"):
+                    call()
+            saving = pool.submit(run.save)
+            with pytest.raises(TimeoutError):
+                saving.result(timeout=0.1)
+            pool.submit(step.update, {"strided": None, "plain": run.grads["plain"]}).result()
+        assert saving.result() == 2
+
+
+def test_a_second_ctrl_c_ends_a_step_in_buckets_that_hangs(tmp_path, monkeypatch):
+    monkeypatch.setattr(interrupts, "PATIENCE", 0.0)
+    run, reached = Run(tmp_path, "auto", SMALL), []
+    with (
+        handling(signal.SIGINT, signal.default_int_handler),
+        pytest.raises(KeyboardInterrupt),
+        run.opt.begin_step(),
+    ):
+        for number in range(3):
+            reached.append(number)
+            signal.raise_signal(signal.SIGINT)
+    assert reached[-1] < 2
+    run.step()
+    assert run.save() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_another_threads_step_is_told_so():
+    entered, leave = threading.Event(), threading.Event()
+
+    def rate(step):
+        entered.set()
+        return leave.wait() * 0.1
+
+    opt = fastopt.SGD(np.zeros(3), lr=0.1)
+    opt.lr = rate
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(opt.step, np.ones(3))
+        entered.wait()
+        if not (pid := os.fork()):
+            signal.alarm(30)
+            try:
+                opt.step(np.ones(3))
+            finally:
+                os._exit("forked while another thread" not in str(sys.exception()))
+        leave.set()
+    assert os.waitpid(pid, 0)[1] == 0
+    assert opt.steps_taken == 1
+
+
+@pytest.mark.parametrize(
+    ("seed", "rounds"), [(0, 100), *(pytest.param(x, 1000, marks=pytest.mark.slow) for x in (1, 2))]
+)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_signals_threads_and_forks_at_random(tmp_path, backend, seed, rounds):
+    command = [sys.executable, chaos.__file__, tmp_path, backend, str(seed), str(rounds)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
