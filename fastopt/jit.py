@@ -74,9 +74,7 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         plan.prepare()
         if engine.settings.check == "probe":
             probe(with_each_gradient(*spans), extras, "numba")
-        geometries = [
-            (x.shape, p.order) for x, p in zip(weights, engine.dispatcher.parameters, strict=True)
-        ]
-        groups, has_schedule = engine.groups.groups, engine.groups.has_schedule
-        with open_handle(plan, spans, geometries, groups, has_schedule) as handle:
+        orders = (parameter.order for parameter in engine.dispatcher.parameters)
+        geometries = [(x.shape, order) for x, order in zip(weights, orders, strict=True)]
+        with open_handle(plan, spans, geometries, engine.groups.has_schedule) as handle:
             yield handle

@@ -5,14 +5,13 @@ import os
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.memory import HOST, Array, Memory
+from fastopt.arrays.memory import HOST, Memory
 from fastopt.errors import BackendUnavailableError
 
-_MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".cuda.backend", "numpy": ".reference"}
+_MODULES = {"c": ".c", "numba": ".numba.cpu", "cuda": ".cuda.backend", "numpy": ".reference.plan"}
 NAMES = tuple(_MODULES)
 
 
@@ -31,17 +30,17 @@ def load(name: str) -> ModuleType:
     return module
 
 
-def _adopt_device_array(source: Any) -> Array:
-    load("cuda")  # which says what is missing
-    return import_module(".cuda.device", __name__).adopt(source)
-
-
-views.adopt_device_array = _adopt_device_array
+views.adopt_device_array = lambda source: load("cuda").adopt(source)
 
 
 def why_unavailable(name: str) -> str | None:
     module = _import(name)
     return module if isinstance(module, str) else None
+
+
+def describe(name: str) -> str:
+    module = _import(name)
+    return f"unavailable: {module}" if isinstance(module, str) else module.describe()
 
 
 def available_backends() -> list[str]:

@@ -44,7 +44,6 @@ class Plan(TablePlan):
         self._options = ffi.new("fastopt_options *")
         self._result = ffi.new("fastopt_result *")
         self._squared_norm = ffi.new("double *")
-        self._steps_taken = memoryview(counter)
         self._call = (ffi.cast("fastopt_param *", address(self.table)), len(spans), self._options)
         self.native: Callable[[], int] = partial(lib.fastopt_step, *self._call, self._result)
 

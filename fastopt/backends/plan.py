@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from fastopt.arrays.memory import Array
 from fastopt.arrays.overlap import Operand
@@ -14,23 +15,12 @@ from .spans import Extras, Outcome, Span
 Rebind = Callable[..., bool]
 
 
-class Delivery(Protocol):
-    def is_ready(self) -> bool: ...
-
-    def result(self) -> bytes:
-        """Waits if need be."""
-
-
+@dataclass(slots=True)
 class PendingOutcome:
     """Unpacks like an `Outcome`, which waits for the device."""
 
-    __slots__ = ("_decode", "_delivery", "is_ready")
-
-    def __init__(self, delivery: Delivery, decode: Callable[[bytes], Outcome]) -> None:
-        self._delivery, self._decode, self.is_ready = delivery, decode, delivery.is_ready
-
-    def get(self) -> Outcome:
-        return self._decode(self._delivery.result())
+    is_ready: Callable[[], bool]
+    get: Callable[[], Outcome]  # waits if need be
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.get())

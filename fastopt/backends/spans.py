@@ -1,11 +1,12 @@
 """What the dispatcher hands a backend, and what it gets back."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastopt.arrays.memory import Array
+from fastopt.formats.dtypes import FLOAT64, wide_dtype
 from fastopt.rules import Rule
 from fastopt.rules.base import MAX_SLOTS
 from fastopt.rules.options import ranges_of
@@ -98,6 +99,47 @@ class Span:
     copy: Array | None = None
 
 
+class Form(NamedTuple):
+    """What decides the code of a span's kernel. It keeps none of the span's arrays alive."""
+
+    code: Any  # the rule's part: its variant, or what a backend has made of that
+    weights: np.dtype
+    grad: np.dtype  # an absent one is taken to be like the weights, should a later step bring it
+    copy: np.dtype | None
+    states: tuple[tuple[np.dtype, bool], ...]  # type, and whether signed
+    has_low_bits: bool
+    has_ema: bool
+    is_sparse: bool
+    by_row: bool  # whether it takes each row's mean g²
+    planes: int  # earlier steps in a window's sum
+
+    @classmethod
+    def of(cls, span: Span) -> Self:
+        rule, state = span.group.rule, span.state
+        return cls(
+            rule.variant,
+            span.weights.dtype,
+            (span.weights if span.grad is None else span.grad).dtype,
+            None if span.copy is None else span.copy.dtype,
+            tuple((state[declared.name].dtype, declared.signed) for declared in rule.states),
+            "low_bits" in state,
+            "ema" in state,
+            span.rows is not None,
+            rule.walks_rows,
+            rule.history_length,
+        )
+
+    @property
+    def real(self) -> np.dtype:
+        return wide_dtype(self.weights)
+
+    @property
+    def limit(self) -> float:
+        """Weights and state stay below this, so that no rounding reaches infinity."""
+        stored = self.weights, *(dtype for dtype, _ in self.states)
+        return 2.0**1023 if all(dtype == FLOAT64 for dtype in stored) else 2.0**127
+
+
 class Extras(NamedTuple):
     """One step's options, as fastopt_options describes them. None stands for "not used"."""
 
@@ -114,9 +156,8 @@ class Extras(NamedTuple):
 
     @property
     def needs_norm(self) -> bool:
-        return (
-            self.skip_nonfinite or self.max_grad_norm is not None or self.squared_norm is not None
-        )
+        clips = self.max_grad_norm is not None
+        return clips or self.skip_nonfinite or self.squared_norm is not None
 
     @property
     def variant(self) -> tuple[bool, ...]:

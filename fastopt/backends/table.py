@@ -1,6 +1,6 @@
 """The span table that compiled backends read: an array of csrc/fastopt.h's fastopt_param."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from fastopt.system.extension import glue
 from .plan import Plan, Rebind
 from .spans import Span
 
-_POINTER = np.uint64
+_POINTER = np.int64  # signed, since Numba adds a uint64 to an int64 as floats
 PARAM = np.dtype(
     [
         ("rule", _POINTER),
@@ -64,16 +64,30 @@ def _record(span: Span) -> tuple[Any, ...]:
     )
 
 
-def build_table(spans: Sequence[Span]) -> np.ndarray:
-    return np.array([_record(span) for span in spans], PARAM)
+def build_table(spans: Sequence[Span], dtype: np.dtype = PARAM) -> np.ndarray:
+    """A backend's `dtype` may go on past PARAM's fields with its own, which start as 0."""
+    own = (0,) * (len(dtype.descr) - len(PARAM.descr))
+    return np.array([_record(span) + own for span in spans], dtype)
 
 
-def field_offset(span: Span, role: str) -> int:
+def _field_offset(span: Span, role: str) -> int:
     """Where in a span's record the pointer to one of its arrays lies."""
     for slot, declared in enumerate(span.group.rule.states):
         if role in (declared.name, scale_name(declared.name)):
             return _OFFSETS["state" if role == declared.name else "scales"] + 8 * slot
     return _OFFSETS[role]
+
+
+def glue_entries(
+    table: np.ndarray, spans: Sequence[Span], operands: Sequence[Operand]
+) -> Iterator[tuple[Array, int, int, bool]]:
+    """For each operand: an array like it, the address of its pointer, flags, and if it is there."""
+    start = address(table)
+    for index, role, _, array, written in operands:
+        flags = WRITTEN * written | OPTIONAL * (role in ("grad", "copy"))
+        flags |= ANY_LENGTH * (role == "grad" and spans[index].rows is not None)
+        slot = start + index * table.itemsize + _field_offset(spans[index], role)
+        yield operands[index].array if array is None else array, slot, flags, array is not None
 
 
 class _RowBinder:
@@ -106,25 +120,20 @@ class _RowBinder:
 class TablePlan(Plan):
     """A plan whose kernels read host arrays through `table`."""
 
-    def __init__(self, spans: Sequence[Span], counter: Array) -> None:
-        self.table = build_table(spans)
-        self.counter = counter
+    def __init__(self, spans: Sequence[Span], counter: Array, dtype: np.dtype = PARAM) -> None:
+        self.table = build_table(spans, dtype)
+        self.counter, self._steps_taken = counter, memoryview(counter)
         self._referents = [(span.group, span.clock) for span in spans]
 
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
         if glue is None:
             return None
-        entries, row_counts, start = [], {}, address(self.table)
-        for index, role, _, array, written in operands:
-            span = spans[index]
-            weights: Array = operands[index].array
-            flags = WRITTEN * written | OPTIONAL * (role in ("grad", "copy"))
-            if role == "grad" and span.rows is not None and array is not None:
-                if array.shape[1:] != weights.shape[1:] or array.ndim != weights.ndim:
+        entries, row_counts = list(glue_entries(self.table, spans, operands)), {}
+        for operand, (values, _, flags, _) in zip(operands, entries, strict=True):
+            if flags & ANY_LENGTH:
+                weights: Array = operands[operand.span].array
+                if values.shape[1:] != weights.shape[1:] or values.ndim != weights.ndim:
                     return None
-                flags |= ANY_LENGTH
-                row_counts[index] = weights.shape[0]
-            slot = start + index * PARAM.itemsize + field_offset(span, role)
-            entries.append((weights if array is None else array, slot, flags, array is not None))
+                row_counts[operand.span] = weights.shape[0]
         rebind = partial(glue.rebind, glue.remember(entries))
         return _RowBinder(self.table, row_counts, rebind) if row_counts else rebind

@@ -27,7 +27,7 @@ def dtype_of(ctype):
         return np.dtype(fields, align=True)
     if ctype.kind == "array":
         return np.dtype((dtype_of(ctype.item), ctype.length))
-    name = "uint64" if ctype.kind == "pointer" else ctype.cname
+    name = "int64" if ctype.kind == "pointer" else ctype.cname
     return np.dtype(name.removesuffix("_t").replace("_Bool", "bool"))
 
 

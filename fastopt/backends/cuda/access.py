@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from fastopt.backends.numba.primitives import primitive
+from fastopt.arrays.memory import array_at
+from fastopt.backends.numba.primitives import WORD, as_words, on_words, primitive, scalar
 
 from .packs import Pack, pack_class, pack_type
 
@@ -20,14 +21,9 @@ from .packs import Pack, pack_class, pack_type
 Place = tuple[int, int, int, bool]
 ALIGNMENT = 16  # bytes: the widest access
 
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_INT32 = ir.IntType(32)
 _GLOBAL = 1  # the address space of device memory
 _atomic = threading.Lock()
-
-
-def _view(address: int, dtype: Any, count: int) -> np.ndarray:
-    nbytes = count * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(int(address)), dtype)
 
 
 def _pointer(builder: Any, address: Any, kind: Any, index: Any = None) -> Any:
@@ -35,39 +31,21 @@ def _pointer(builder: Any, address: Any, kind: Any, index: Any = None) -> Any:
     return pointer if index is None else builder.gep(pointer, [index])
 
 
-def _integers(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    pairs = zip(values, kinds, strict=True)
-    return [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
-
-
-def _emit_word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    address, index = _integers(context, builder, signature.args, args)
-    value = builder.load(_pointer(builder, address, _INT64, index))
+def _emit_word(builder: Any, address: Any, index: Any) -> Any:
+    value = builder.load(_pointer(builder, address, WORD, index))
     value.set_metadata("invariant.load", builder.module.add_metadata([]))
     return value
 
 
-@primitive(lambda address, index: types.int64, _emit_word)
+@primitive(lambda address, index: types.int64, on_words(_emit_word))
 def word(address: int, index: int) -> int:
     """One of the int64 at `address`, which must not change while the kernel runs."""
     return ctypes.c_int64.from_address(int(address + 8 * index)).value
 
 
-@cache
-def record_reader(dtype: np.dtype) -> Callable[[int], Any]:
-    """A function from an address to the record there, whose fields can be set."""
-    kind = numba.from_dtype(dtype)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(kind))
-
-    return primitive(lambda address: kind, emit)(lambda address: _view(address, dtype, 1)[0])
-
-
 def _atomic_operation(name: str, combine: Callable[[int, int], int]) -> Callable[[int, int], int]:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, value = _integers(context, builder, signature.args, args)
-        return builder.atomic_rmw(name, _pointer(builder, address, _INT64), value, "monotonic")
+    def emit(builder: Any, address: Any, value: Any) -> Any:
+        return builder.atomic_rmw(name, _pointer(builder, address, WORD), value, "monotonic")
 
     def operate(address: int, value: int) -> int:
         with _atomic:
@@ -75,7 +53,7 @@ def _atomic_operation(name: str, combine: Callable[[int, int], int]) -> Callable
             old, target.value = target.value, combine(target.value, value)
         return old
 
-    return primitive(lambda address, value: types.int64, emit)(operate)
+    return primitive(lambda address, value: types.int64, on_words(emit))(operate)
 
 
 # Each changes the int64 at an address, and returns what it was.
@@ -107,29 +85,21 @@ class _Emitter:
         self.alignment = min(ALIGNMENT, width * stored.itemsize)
         self.vector = ir.VectorType(self.unit, max(8 * self.alignment // self.unit.width, 1))
 
-    def _value(self, context: Any, builder: Any, cell: Any) -> Any:
-        if self.is_code:
-            return builder.zext(cell, _INT32)
-        return builder.bitcast(cell, context.get_value_type(self.element))
-
-    def _cell(self, context: Any, builder: Any, value: Any, kind: Any) -> Any:
-        value = context.cast(builder, value, kind, self.element)
-        return (builder.trunc if self.is_code else builder.bitcast)(value, self.cell)
-
     def _place(self, context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, ...]:
         *numbers, is_wide = (builder.extract_value(args[1], i) for i in range(4))
-        first, step, count = _integers(context, builder, signature.args[1][:3], numbers)
+        first, step, count = as_words(context, builder, signature.args[1][:3], numbers)
         return _pointer(builder, args[0], self.cell, first), step, count, is_wide
 
     def _vectors(self, builder: Any, start: Any) -> list[Any]:
         first = builder.bitcast(start, self.vector.as_pointer(_GLOBAL))
         count = self.width // self.per_unit // self.vector.count
-        return [builder.gep(first, [_INT64(i)]) for i in range(count)]
+        return [builder.gep(first, [WORD(i)]) for i in range(count)]
 
-    def _singly(self, builder: Any, start: Any, step: Any, count: Any, visit: Any) -> None:
+    def _present(self, builder: Any, start: Any, step: Any, count: Any) -> Iterator[Any]:
+        """Each element's address. The loop's body is emitted to run only if that one exists."""
         for i in range(self.width):
-            with builder.if_then(builder.icmp_signed(">", count, _INT64(i))):
-                visit(i, builder.gep(start, [builder.mul(step, _INT64(i))]))
+            with builder.if_then(builder.icmp_signed(">", count, WORD(i))):
+                yield builder.gep(start, [builder.mul(step, WORD(i))])
 
     def load(self, context: Any, builder: Any, signature: Any, args: Any) -> Any:
         start, step, count, is_wide = self._place(context, builder, signature, args)
@@ -137,9 +107,8 @@ class _Emitter:
             cells = [builder.alloca(self.cell) for _ in range(self.width)]
         with builder.if_else(is_wide) as (wide, narrow):
             with wide:
-                vectors = [
-                    builder.load(x, align=self.alignment) for x in self._vectors(builder, start)
-                ]
+                pointers = self._vectors(builder, start)
+                vectors = [builder.load(x, align=self.alignment) for x in pointers]
                 for i, cell in enumerate(cells):
                     vector, position = divmod(i // self.per_unit, self.vector.count)
                     unit = builder.extract_element(vectors[vector], _INT32(position))
@@ -148,22 +117,19 @@ class _Emitter:
             with narrow:
                 for cell in cells:
                     builder.store(self.cell(0), cell)
-                self._singly(
-                    builder,
-                    start,
-                    step,
-                    count,
-                    lambda i, x: builder.store(builder.load(x), cells[i]),
-                )
-        values = [self._value(context, builder, builder.load(cell)) for cell in cells]
+                for i, pointer in enumerate(self._present(builder, start, step, count)):
+                    builder.store(builder.load(pointer), cells[i])
+        widen = builder.zext if self.is_code else builder.bitcast
+        values = [widen(builder.load(x), context.get_value_type(self.element)) for x in cells]
         return context.make_tuple(builder, self.pack, values)
 
-    def store(self, context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def store(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
         start, step, count, is_wide = self._place(context, builder, signature, args)
-        cells = [
-            self._cell(context, builder, builder.extract_value(args[2], i), signature.args[2].dtype)
-            for i in range(self.width)
-        ]
+        # A lone value stands for a whole pack.
+        narrow_to, kind = builder.trunc if self.is_code else builder.bitcast, signature.args[2]
+        values = (builder.extract_value(args[2], i % len(kind)) for i in range(self.width))
+        values = (context.cast(builder, x, kind.dtype, self.element) for x in values)
+        cells = [narrow_to(x, self.cell) for x in values]
         with builder.if_else(is_wide) as (wide, narrow):
             with wide:
                 remaining = iter(cells)
@@ -177,19 +143,8 @@ class _Emitter:
                         vector = builder.insert_element(vector, unit, _INT32(position))
                     builder.store(vector, pointer, align=self.alignment)
             with narrow:
-                self._singly(builder, start, step, count, lambda i, x: builder.store(cells[i], x))
-        return context.get_dummy_value()
-
-    def load_one(self, context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, index = _integers(context, builder, signature.args, args)
-        cell = builder.load(_pointer(builder, address, self.cell, index))
-        return self._value(context, builder, cell)
-
-    def store_one(self, context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, index = _integers(context, builder, signature.args[:2], args[:2])
-        cell = self._cell(context, builder, args[2], signature.args[2])
-        builder.store(cell, _pointer(builder, address, self.cell, index))
-        return context.get_dummy_value()
+                for i, pointer in enumerate(self._present(builder, start, step, count)):
+                    builder.store(cells[i], pointer)
 
 
 @cache
@@ -203,27 +158,26 @@ def access(dtype: np.dtype, width: int = 4) -> Access:
         address, count = address + first * size, min(max(count, 0), width)
         if is_wide and (address % emit.alignment or step != 1 or count != width):
             raise RuntimeError("a GPU would fault on this wide access")
-        return _view(address, stored, max((count - 1) * step + 1, 0))[::step]
+        return array_at(int(address), (count,), (step * size,), stored)
 
+    @primitive(lambda address, place: emit.pack, emit.load)
     def load(address: int, place: Place) -> Pack:
         values = np.zeros(width, stored)
         found = cells(address, place)
         values[: found.size] = found
         return make_pack(*(values.tolist() if is_integer else values))
 
+    @primitive(lambda address, place, pack: types.none, emit.store)
     def store(address: int, place: Place, pack: Pack) -> None:
         target = cells(address, place)
         target[...] = np.array(pack[: target.size]).astype(stored)
 
+    @scalar
     def load_one(address: int, index: int) -> Any:
         return load(address, (index, 1, 1, False))[0]
 
+    @scalar
     def store_one(address: int, index: int, value: Any) -> None:
         store(address, (index, 1, 1, False), (value,))
 
-    return Access(
-        primitive(lambda address, place: emit.pack, emit.load)(load),
-        primitive(lambda address, place, pack: types.none, emit.store)(store),
-        primitive(lambda address, index: emit.element, emit.load_one)(load_one),
-        primitive(lambda address, index, value: types.none, emit.store_one)(store_one),
-    )
+    return Access(load, store, load_one, store_one)

@@ -10,12 +10,13 @@ try:
 except RuntimeError as error:
     raise ImportError(f"no GPU is usable ({str(error).splitlines()[0]})") from error
 
+from .device import adopt, current_memory
 from .plan import Plan
 from .threads import require_compiler
 
 require_compiler()
 
-__all__ = ["Plan", "describe"]
+__all__ = ["Plan", "adopt", "current_memory", "describe"]
 
 
 def describe() -> str:

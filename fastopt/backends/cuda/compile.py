@@ -13,22 +13,20 @@ from typing import Any
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import config
 
+from fastopt.backends.numba.compiler import digest
 from fastopt.system import atomic
 
 from .threads import compile_ir
 
-_PACKAGE = Path(__file__).parents[2]
-_SOURCES = "backends/**/*.py", "formats/*.py", "rules/*.py"
 _TOOLS = re.compile(r"numba|llvmlite|nvidia.(nvvm|nvjitlink|cuda.nvcc)", re.IGNORECASE)
 _CHECKSUM = hashlib.sha256().digest_size
 RESIDENT_THREADS = 1024  # in a multiprocessor, to hide memory's latency: 64 registers for each
 
 
 @cache
-def _digest() -> bytes:
-    texts = [path.read_bytes() for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern))]
-    tools = sorted((x.name, x.version) for x in distributions() if _TOOLS.match(x.name or ""))
-    return hashlib.sha256(repr((texts, tools)).encode()).digest()
+def _digest() -> str:
+    tools = (x for x in distributions() if _TOOLS.match(x.name or ""))
+    return digest(sorted((x.name, x.version) for x in tools))
 
 
 def _folder() -> Path:
@@ -49,14 +47,10 @@ def compiled(
 
 
 def cubin_of(
-    name: str,
-    build: Callable[[], Callable[..., None]],
-    capability: Any,
-    threads: int,
-    lasting: bool,
+    name: str, build: Callable[[], Any], capability: Any, threads: int, lasting: bool
 ) -> bytes:
     """A folder that cannot be written, or a damaged file, costs a compilation and nothing more."""
-    key = hashlib.sha256(_digest() + repr((name, capability, threads)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_digest(), name, capability, threads)).encode()).hexdigest()
     path = _folder() / f"{key[:32]}.cubin"
     with suppress(OSError):
         saved = path.read_bytes() if lasting else b""

@@ -6,16 +6,9 @@ import numpy as np
 
 from fastopt.backends.numba.formats import HALVES
 from fastopt.backends.numba.primitives import scalar
-from fastopt.formats.dtypes import FLOAT32
 
 from .access import access, word
 from .threads import block, thread
-
-
-def can_copy(target: np.dtype, source: np.dtype) -> bool:
-    if target == source:
-        return target.itemsize in (1, 2, 4, 8)
-    return target == FLOAT32 and source in HALVES
 
 
 def copy_kernel(target: np.dtype, source: np.dtype, threads: int) -> Callable[..., None]:

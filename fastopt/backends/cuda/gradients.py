@@ -34,11 +34,6 @@ def sparse_row(span: int, distinct: int) -> tuple[int, Sources]:
 
 
 @scalar
-def dense_row(span: int, row: int) -> tuple[int, Sources]:
-    return row, (0, 0)
-
-
-@scalar
 def team_of_thread(entry: int, threads: int) -> tuple[int, int, int]:
     """This thread's lane in its team, the team's first row, and the step to its next one."""
     team = word(entry, SHARE)
@@ -63,22 +58,22 @@ def gradient(dtype: np.dtype, is_sparse: bool, real: np.dtype, width: int) -> Gr
     read, write = floats(dtype, real, width)
     zeros = lanes(real, width).zeros
 
-    def read_dense(span: int, place: Place, row: int, sources: Sources) -> Pack:
-        return read(word(span, GRAD), place)
-
-    def zero_dense(span: int, place: Place, row: int, sources: Sources) -> None:
-        write(word(span, GRAD), place, zeros)
-
-    def read_rows(span: int, place: Place, row: int, sources: Sources) -> Pack:
+    @scalar
+    def read_gradient(span: int, place: Place, row: int, sources: Sources) -> Pack:
+        if not is_sparse:
+            return read(word(span, GRAD), place)
         total = read(word(span, GRAD), _in_source(span, place, row, sources[0]))
         for source in range(sources[0] + 1, sources[1]):
             more = read(word(span, GRAD), _in_source(span, place, row, source))
             total = each(operator.add, (total, more))
         return total
 
-    def zero_rows(span: int, place: Place, row: int, sources: Sources) -> None:
-        for source in range(sources[0], sources[1]):
-            write(word(span, GRAD), _in_source(span, place, row, source), zeros)
+    @scalar
+    def zero_gradient(span: int, place: Place, row: int, sources: Sources) -> None:
+        if is_sparse:
+            for source in range(sources[0], sources[1]):
+                write(word(span, GRAD), _in_source(span, place, row, source), zeros)
+        else:
+            write(word(span, GRAD), place, zeros)
 
-    pair = (read_rows, zero_rows) if is_sparse else (read_dense, zero_dense)
-    return Gradient(scalar(pair[0]), scalar(pair[1]))
+    return Gradient(read_gradient, zero_gradient)

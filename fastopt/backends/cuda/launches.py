@@ -83,16 +83,12 @@ def _blocks(kind: Any, extents: list[_Extent], driver: Any) -> np.ndarray:
     return blocks
 
 
-def _planner(
-    kind_of: Callable[[Span], Any],
-    build: Callable[[Any, int], Any],
-    spans: Sequence[Span],
-    memory: DeviceMemory,
-) -> Callable[[], list[Launch]]:
-    """A function that compiles and returns the launches. A plan calls it when it needs them."""
+def planner(kinds: Any, spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
+    """A function that compiles and returns the launches, for `Kind` or for `Measured`."""
+    build: Any = measure_kernel if kinds is Measured else update_kernel
     by_kind: dict[Any, list[_Extent]] = defaultdict(list)
     for index, span in enumerate(spans):
-        by_kind[kind_of(span)].append(_Extent.of(index, span))
+        by_kind[kinds.of(span)].append(_Extent.of(index, span))
 
     def launch(kind: Any, extents: list[_Extent]) -> Launch:
         queue, driver = memory.queue, memory.queue.driver
@@ -103,11 +99,3 @@ def _planner(
         return Launch(kernel, len(blocks), blocks.address, blocks)
 
     return lambda: [launch(*item) for item in by_kind.items()]
-
-
-def updating(spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
-    return _planner(Kind.of, update_kernel, spans, memory)
-
-
-def measuring(spans: Sequence[Span], memory: DeviceMemory) -> Callable[[], list[Launch]]:
-    return _planner(Measured.of, measure_kernel, spans, memory)

@@ -12,12 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.backends.numba.primitives import Real, bits_of, f32, like, minimum, scalar, sqrt
+from fastopt.backends.numba.primitives import (
+    Real,
+    bits_of,
+    f32,
+    like,
+    minimum,
+    record,
+    scalar,
+    sqrt,
+)
 from fastopt.backends.spans import Span
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
 
 from . import records
-from .access import ALIGNMENT, access, atomic_add, atomic_max, atomic_swap, record_reader, word
+from .access import ALIGNMENT, access, atomic_add, atomic_max, atomic_swap, word
 from .gradients import gradient, place_in_row, sparse_row, team_of_thread
 from .packs import Pack, each, fold
 from .records import BLOCK_BYTES, GRAD, INDEX, LAST_RANK, NUMBER, RANK_BITS, SHARE, SIZE
@@ -26,7 +35,6 @@ from .threads import barrier, block, fence, never_inlined, shared_array, thread
 Sums = tuple[Real, Real, Real]  # tiny, ordinary, huge
 _SCALE = 2.0**600  # of float64 values in the outer sums
 
-header_at = record_reader(records.HEADER)
 _load, _store = access(FLOAT64)[2:]
 
 
@@ -34,7 +42,7 @@ class Measured(NamedTuple):
     """What decides a measuring kernel's code."""
 
     grad: np.dtype
-    is_sparse: bool
+    walks_rows: bool  # those of a sparse gradient
 
     @staticmethod
     def of(span: Span) -> "Measured":
@@ -42,16 +50,12 @@ class Measured(NamedTuple):
         return Measured(array.dtype, span.rows is not None)
 
     @property
-    def walks_rows(self) -> bool:
-        return self.is_sparse
-
-    @property
     def width(self) -> int:
         return max(ALIGNMENT // self.grad.itemsize, 4)
 
     @property
     def name(self) -> str:
-        return f"measure_{self.grad.name}{'_rows' * self.is_sparse}"
+        return f"measure_{self.grad.name}{'_rows' * self.walks_rows}"
 
 
 @scalar
@@ -111,7 +115,7 @@ def _finisher(threads: int) -> Callable[..., None]:
     def finish(header: int, index: int, slot: int, sums: Sums, scale: float) -> None:
         """Store this block's sums. The last block of all adds up those of the others."""
         never_inlined()
-        h, scratch = header_at(header), shared()
+        h, scratch = record(header, records.HEADER), shared()
         status, own = h["status"], h["partials"] + 24 * slot
         store_total(scratch, _in_float64(sums, scale), own)
         if thread() == 0:
@@ -138,7 +142,7 @@ def _finisher(threads: int) -> Callable[..., None]:
 
 def measure_kernel(kind: Measured, threads: int) -> Callable[..., None]:
     real, width, finish = wide_dtype(kind.grad), kind.width, _finisher(threads)
-    read = gradient(kind.grad, kind.is_sparse, real, width).read
+    read = gradient(kind.grad, kind.walks_rows, real, width).read
     scale, zero, tile = _SCALE if real == FLOAT64 else 2.0**80, real.type(0), threads * width
 
     def dense_sums(span: int, entry: int, aligned: bool) -> Sums:
@@ -165,7 +169,7 @@ def measure_kernel(kind: Measured, threads: int) -> Callable[..., None]:
                 sums = _add_squares(sums, read(span, place, row, sources), scale)
         return sums
 
-    sums_of = scalar(sparse_sums if kind.is_sparse else dense_sums)
+    sums_of = scalar(sparse_sums if kind.walks_rows else dense_sums)
 
     def measure(header: int, blocks: int, first_slot: int) -> None:
         entry = blocks + BLOCK_BYTES * block()

@@ -8,6 +8,8 @@ from typing import Any
 from numba import types
 from numba.extending import lower_builtin, type_callable
 
+from fastopt.backends.numba.primitives import primitive
+
 Pack = Any
 
 
@@ -52,10 +54,6 @@ def each(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return _gather([function(*_lane(arguments, i)) for i in range(_width_in(arguments))])
 
 
-def fold(function: Callable[[Any, Any], Any], pack: Pack) -> Any:
-    return reduce(function, pack)
-
-
 def _lane_type(kind: Any) -> Any:
     if isinstance(kind, types.NamedUniTuple):
         return kind.dtype
@@ -77,11 +75,6 @@ def _type_each(context: Any) -> Any:
         return _gathered_type(call.return_type, _width_in(arguments))
 
     return typer
-
-
-@type_callable(fold)
-def _type_fold(context: Any) -> Any:
-    return lambda function, pack: pack.dtype
 
 
 def _caller(context: Any, builder: Any, function: Any, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -122,9 +115,13 @@ def _emit_each(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return gather([call(parts(args[1], kinds, i)) for i in range(_width_in(kinds))], result)
 
 
-@lower_builtin(fold, types.Any, types.Any)
 def _emit_fold(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     function, pack = signature.args
     call, result = _caller(context, builder, function, (pack.dtype,) * 2)
     lanes = [builder.extract_value(args[1], i) for i in range(len(pack))]
     return reduce(lambda *pair: context.cast(builder, call(pair), result, pack.dtype), lanes)
+
+
+@primitive(lambda function, pack: pack.dtype, _emit_fold)
+def fold(function: Callable[[Any, Any], Any], pack: Pack) -> Any:
+    return reduce(function, pack)

@@ -9,23 +9,26 @@ import numpy as np
 from fastopt.arrays.memory import Array
 from fastopt.arrays.overlap import Operand
 from fastopt.backends import plan
-from fastopt.backends.numba.element import norm_limit, verdict
+from fastopt.backends.numba.element import verdict
+from fastopt.backends.numba.records import set_options
 from fastopt.backends.plan import PendingOutcome
 from fastopt.backends.spans import Extras, Outcome, Span
 from fastopt.formats.dtypes import FLOAT64
 from fastopt.system.extension import glue
 
-from . import launches
 from .device import DeviceArray
 from .device.memory import streams_of
 from .device.queue import Transfer
+from .launches import Launch, planner
+from .measure import Measured
 from .rebind import Rebinder
 from .records import LAST_RANK, RANK_BITS, STATUS
 from .table import Table
+from .update import Kind
 
 
-def _outcome(serial: int, needs_norm: bool, data: bytes) -> Outcome:
-    steps, applied, blame, _, _, _, norm, *_ = np.frombuffer(data, STATUS).item()
+def _outcome(serial: int, needs_norm: bool, transfer: Transfer) -> Outcome:
+    steps, applied, blame, _, _, _, norm, *_ = np.frombuffer(transfer.result(), STATUS).item()
     rank, culprit = blame & LAST_RANK, None
     if blame >> RANK_BITS == serial:
         culprit = LAST_RANK - rank if rank else -1
@@ -39,9 +42,8 @@ class Plan(plan.Plan):
         memory = self._memory = counter.memory
         self._is_step = isinstance(spans[0].clock, DeviceArray)  # as opposed to a bare measurement
         others = (x for span in spans for x in (span.weights, span.copy, *span.state.values()))
-        arrays = [
-            x for x in (*(span.grad for span in spans), *others) if isinstance(x, DeviceArray)
-        ]
+        grads = (span.grad for span in spans)
+        arrays = [x for x in (*grads, *others) if isinstance(x, DeviceArray)]
         self._streams: Sequence[int] = streams_of(arrays)
         self._borrowed = [array for array in arrays if array.borrowed]
         self._rebinder: Rebinder | None = None
@@ -49,40 +51,32 @@ class Plan(plan.Plan):
 
         with memory.queue.on(self._streams):
             self._table = Table(spans, memory)
-            self._updating = launches.updating(spans, memory)() if self._is_step else []
+            self._updating = planner(Kind, spans, memory)() if self._is_step else []
             self._status = memory.zeros((1,), STATUS)
             self._tickets = memory.zeros((len(spans),), np.dtype(np.int64))
         self._status_address = self._status.address
-        self._plan_measuring = launches.measuring(spans, memory)
-        self._measuring: list[launches.Launch] = []
+        self._plan_measuring = planner(Measured, spans, memory)
+        self._measuring: list[Launch] = []
         self._referents = counter, [span.clock for span in spans]
         header = self._table.header
         header["status"], header["tickets"] = self._status_address, self._tickets.address
         header["counter"] = counter.address
-        self._norm_limit = norm_limit(all(span.weights.dtype == FLOAT64 for span in spans))
+        self._all_float64 = all(span.weights.dtype == FLOAT64 for span in spans)
 
     def configure(self, extras: Extras) -> None:
         self.extras, header = extras, self._table.header
-        scale, given = extras.grad_scale or 1, extras.squared_norm
-        bounds = extras.max_grad_norm or 0, extras.max_grad_value or 0, self._norm_limit
-        header["needs_norm"], header["has_squared_norm"] = extras.needs_norm, given is not None
-        header["skip_nonfinite"], header["zero_grads"] = extras.skip_nonfinite, extras.zero_grads
-        header["counted"], header["seed"] = extras.counted, np.uint64(extras.seed).view(np.int64)
-        header["grad_scale"], header["squared_norm"] = scale, given or 0
-        header["max_grad_norm"], header["max_grad_value"], header["norm_limit"] = bounds
+        set_options(header, extras, self._all_float64)
         self._needs_norm = self._measures = extras.needs_norm
-        if given is not None:  # then measuring serves only to name the parameter at fault
-            applies = verdict(math.sqrt(given) / scale, scale, *bounds)[0]
+        if (given := extras.squared_norm) is not None:  # measuring then only names the culprit
+            options = {name: header[name].item() for name in header.dtype.names}
+            scale = options["grad_scale"]
+            applies = verdict(math.sqrt(given) / scale, scale, options)[0]
             self._measures = not (applies or extras.skip_nonfinite)
         if (self._measures or not self._is_step) and not self._measuring:
-            self._prepare_measuring()
-
-    def _prepare_measuring(self) -> None:
-        self._measuring = self._plan_measuring()
-        count = sum(launch.count for launch in self._measuring)
-        self._partials = self._memory.empty((count, 3), FLOAT64)
-        self._table.header["partials"] = self._partials.address
-        self._table.header["measuring_blocks"] = count
+            self._measuring = self._plan_measuring()
+            count = sum(launch.count for launch in self._measuring)
+            self._partials = self._memory.empty((count, 3), FLOAT64)
+            header["partials"], header["measuring_blocks"] = self._partials.address, count
 
     def _run(self, measures: bool) -> Transfer:
         queue, table, rebinder = self._memory.queue, self._table, self._rebinder
@@ -104,7 +98,8 @@ class Plan(plan.Plan):
 
     def step(self) -> PendingOutcome:  # type: ignore[override]
         transfer = self._run(self._measures)
-        return PendingOutcome(transfer, partial(_outcome, self._serial, self._needs_norm))
+        get = partial(_outcome, self._serial, self._needs_norm, transfer)
+        return PendingOutcome(transfer.is_ready, get)
 
     def squared_norm(self) -> float:
         return float(np.frombuffer(self._run(True).result(), STATUS)["ordinary"][0])

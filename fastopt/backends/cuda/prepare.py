@@ -9,13 +9,13 @@ import numpy as np
 from fastopt.backends import spans
 from fastopt.backends.numba.element import Element, verdict
 from fastopt.backends.numba.formats import even_noise, noise_key, state_phase, weight_phase
-from fastopt.backends.numba.primitives import scalar, sqrt
+from fastopt.backends.numba.primitives import record, scalar, sqrt
 from fastopt.formats.dtypes import MAX_STATES
 
 from . import records
-from .access import ALIGNMENT, access, atomic_add, atomic_max, atomic_swap, record_reader, word
-from .measure import header_at, norm_of
-from .records import GRAD, INDEX, LAST_RANK, RANK_BITS, SIBLINGS
+from .access import ALIGNMENT, access, atomic_add, atomic_max, atomic_swap, word
+from .measure import norm_of
+from .records import GRAD, HEADER, HISTORY, INDEX, LAST_RANK, RANK_BITS, SIBLINGS
 from .threads import fence, never_inlined
 
 # What that thread tells the others, beside the rule's constants. ACTION is one of three.
@@ -23,7 +23,6 @@ ACTION, ALIGNED, WEIGHT_PHASE, STATE_PHASE = range(4)
 FACTS = STATE_PHASE + MAX_STATES
 NOTHING, ZERO_ONLY, UPDATE = range(3)
 
-_status_at, _clock_at, _rule_at = map(record_reader, (records.STATUS, spans.CLOCK, spans.RULE))
 _load_integer, _store_integer = access(np.dtype(np.int64))[2:]
 
 
@@ -35,41 +34,36 @@ def blame(header: int, serial: int, rank: int) -> None:
 @scalar
 def _judge(header: int, serial: int, reports: bool) -> tuple[bool, float]:
     """Whether the step goes ahead, and the factor for its gradients. Every block finds the same."""
-    h = header_at(header)
-    status, scale = _status_at(h["status"]), h["grad_scale"]
+    h = record(header, HEADER)
+    status, scale = record(h["status"], records.STATUS), h["grad_scale"]
     norm, apply, factor = 0.0, True, 1 / scale
     if h["needs_norm"]:
         measured = norm_of(status["tiny"], status["ordinary"], status["huge"])
         norm = (sqrt(h["squared_norm"]) if h["has_squared_norm"] else measured) / scale
-        apply, factor = verdict(
-            norm, scale, h["max_grad_norm"], h["max_grad_value"], h["norm_limit"]
-        )
+        apply, factor = verdict(norm, scale, h)
     if reports:
         steps = _load_integer(h["counter"], 0) + (h["counted"] if apply else 0)
         _store_integer(h["counter"], 0, steps)
         status["steps"], status["applied"], status["norm"] = steps, apply, norm
         if not apply and not h["skip_nonfinite"]:
             # A combined norm may be too large through the fault of another call.
-            is_own = (
-                not h["has_squared_norm"] or status["suspect"] >> RANK_BITS == records.NOT_FINITE
-            )
+            is_alone = not h["has_squared_norm"]
+            is_own = is_alone or status["suspect"] >> RANK_BITS == records.NOT_FINITE
             blame(header, serial, status["suspect"] & LAST_RANK if is_own else 0)
     return apply, factor
 
 
 @scalar
 def _note_facts(header: int, span: int, step: int, facts: Any) -> None:
-    key = noise_key(header_at(header)["seed"], word(span, records.ID))
+    key = noise_key(record(header, HEADER)["seed"], word(span, records.ID))
     offset = word(span, records.OFFSET)  # the phases are those of the span's first element
     addresses = word(span, records.WEIGHTS) | word(span, GRAD) | word(span, records.COPY)
-    addresses |= (
-        word(span, records.HISTORY) | word(span, records.LOW_BITS) | word(span, records.EMA)
-    )
+    addresses |= word(span, HISTORY) | word(span, records.LOW_BITS) | word(span, records.EMA)
     facts[WEIGHT_PHASE] = even_noise(weight_phase(key, step), offset)
     for slot in range(MAX_STATES):
         facts[STATE_PHASE + slot] = even_noise(state_phase(key, step, slot), offset)
         addresses |= word(span, records.STATE + slot)
-    if word(span, records.HISTORY):
+    if word(span, HISTORY):
         addresses |= 4 * word(span, records.SIZE)  # where its second plane starts
     facts[ALIGNED] = addresses & ALIGNMENT - 1 == 0
 
@@ -79,7 +73,7 @@ def _is_last_reader(header: int, entry: int) -> bool:
     """Whether all the other blocks of this span have read its clock."""
     if word(entry, SIBLINGS) == 1:
         return True
-    ticket = header_at(header)["tickets"] + 8 * word(entry, INDEX)
+    ticket = record(header, HEADER)["tickets"] + 8 * word(entry, INDEX)
     fence()
     is_last = atomic_add(ticket, 1) + 1 == word(entry, SIBLINGS)
     if is_last:
@@ -90,31 +84,27 @@ def _is_last_reader(header: int, entry: int) -> bool:
 @cache
 def preparer(element: Element, limit: float) -> Callable[..., None]:
     """The constants that it leaves are the element's, and then the average's rate."""
-    prepare_rule, product_after, count = (
-        element.prepare,
-        element.product_after,
-        element.constant_count,
-    )
+    prepare_rule, product_after = element.prepare, element.product_after
+    count = element.constant_count
 
     @scalar
     def prepare(
         header: int, entry: int, span: int, serial: int, reports: bool, constants: Any, facts: Any
     ) -> None:
         never_inlined()
-        h, (apply, factor) = header_at(header), _judge(header, serial, reports)
+        h, (apply, factor) = record(header, HEADER), _judge(header, serial, reports)
         facts[ACTION] = NOTHING
         if not word(span, GRAD) or not (apply or (h["skip_nonfinite"] and h["zero_grads"])):
             return
         facts[ACTION] = UPDATE if apply else ZERO_ONLY
-        clock, rule = _clock_at(word(span, records.CLOCK)), _rule_at(word(span, records.RULE))
+        clock = record(word(span, records.CLOCK), spans.CLOCK)
+        rule = record(word(span, records.RULE), spans.RULE)
         steps, product = clock["step"], clock["mu_product"]
         prepare_rule(constants, rule, steps, product, factor, h["max_grad_value"], limit)
         constants[count] = 1 - rule["ema_decay"]
         _note_facts(header, span, steps + 1, facts)
         if apply and _is_last_reader(header, entry):
-            clock["step"], clock["mu_product"] = (
-                steps + 1,
-                product_after(rule, steps + 1.0, product),
-            )
+            product = product_after(rule, steps + 1.0, product)
+            clock["step"], clock["mu_product"] = steps + 1, product
 
     return prepare

@@ -11,14 +11,13 @@ from fastopt.arrays.gradients import Rows, row_indices
 from fastopt.arrays.overlap import Operand
 from fastopt.arrays.views import view_of
 from fastopt.backends.spans import Span
-from fastopt.backends.table import ANY_LENGTH, OPTIONAL, WRITTEN, field_offset
+from fastopt.backends.table import glue_entries
 from fastopt.system.extension import glue
 
 from .device import DeviceArray, DeviceMemory
 from .device.array import Footprint, footprint_at
 from .device.foreign import TORCH, Library, library_of
 from .launches import FEWEST_ROWS
-from .records import SPAN_BYTES
 from .table import Table
 
 _ROWS_GROWTH = 4  # a sparse span's blocks suit up to this many times the rows that they were for
@@ -34,20 +33,15 @@ class Rebinder:
         self._table, self._memory = table, memory
         self._sparse: dict[int, tuple[int, int]] = {}  # the table's rows, and the most in a step
         self._uncopied = [x.span for x in operands if x.role == "copy" and x.array is None]
-        entries, start = [], table.spans.ctypes.data
-        for index, role, _, array, written in operands:
-            weights: Any = operands[index].array
-            flags = WRITTEN * written | OPTIONAL * (role in ("grad", "copy"))
-            like, rows = (weights if array is None else array).footprint, spans[index].rows
-            if role == "grad" and rows is not None:
-                flags |= ANY_LENGTH
-                like = footprint_at(
-                    like.ctypes.data, (rows.size, *weights.shape[1:]), None, like.dtype
-                )
-                self._sparse[index] = weights.shape[0], _ROWS_GROWTH * max(rows.size, FEWEST_ROWS)
-            slot = start + index * SPAN_BYTES + field_offset(spans[index], role)
-            entries.append((like, slot, flags, array is not None))
-        self._rebind = partial(glue.rebind.remember(entries, memory.ordinal, Footprint))
+        found: Any = glue_entries(table.spans, spans, operands)
+        entries = [(array.footprint, *rest) for array, *rest in found]
+        for i, (index, role, *_) in enumerate(operands):
+            if role == "grad" and (rows := spans[index].rows) is not None:
+                (values, *rest), weights = entries[i], entries[index][0]
+                shape = rows.size, *weights.shape[1:]
+                entries[i] = footprint_at(values.ctypes.data, shape, None, values.dtype), *rest
+                self._sparse[index] = len(weights), _ROWS_GROWTH * max(rows.size, FEWEST_ROWS)
+        self._rebind = partial(glue.rebind, glue.remember(entries, memory.ordinal, Footprint))
         self._expects_tensors = not self._sparse
         self._footprints: dict[Hashable, Any] = {}  # allocators reuse their addresses
         self._most_footprints = _FOOTPRINTS_PER_OPERAND * len(operands)

@@ -2,14 +2,11 @@
 
 import numpy as np
 
-from fastopt.backends.numba.records import PARAM, offset_of, words
+from fastopt.backends.numba.records import OPTIONS, offset_of, words
+from fastopt.backends.table import PARAM
 
 # One step's addresses and options, as the host last uploaded them.
-HEADER = words(
-    "spans tickets status counter partials measuring_blocks "
-    "needs_norm has_squared_norm skip_nonfinite zero_grads counted seed",
-    "grad_scale max_grad_norm max_grad_value squared_norm norm_limit",
-)
+HEADER = words("spans tickets status counter partials measuring_blocks", "", *OPTIONS.descr)
 
 # What the device writes. `blame` holds a step's serial number above a span's rank, so that it never
 # needs clearing. Measuring leaves the sum of squares in three scalings, and a `suspect`: the bits

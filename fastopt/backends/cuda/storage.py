@@ -7,19 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.backends.numba.formats import (
-    HALVES,
-    block_noise,
-    block_scale,
-    decode_int8,
-    encode_int8,
-    even_noise,
-    hashed_noise,
-    peak_bits,
-)
+from fastopt.backends.numba import formats
+from fastopt.backends.numba.formats import HALVES, NOT_A_HALF, even_noise, hashed_noise
 from fastopt.backends.numba.primitives import f32, i32, maximum, scalar, select
+from fastopt.backends.spans import Form
 from fastopt.formats.dtypes import BLOCK, FLOAT32, FLOAT64, INT8_CODES
-from fastopt.formats.dtypes import LOW_BITS as LOW_BITS_DTYPE
 
 from .access import Place, access, word
 from .packs import Pack, each, fold, pack_class
@@ -87,50 +79,39 @@ def floats(dtype: np.dtype, real: np.dtype, width: int) -> Floats:
     return Floats(read_floats, write_floats)
 
 
-def _plain(position: int, dtype: np.dtype, real: np.dtype, width: int, noise: Any) -> Codec:
-    """Wide values as they are, or 16-bit ones rounded stochastically."""
+@cache
+def _floating(
+    position: int, dtype: np.dtype, has_low_bits: bool, real: np.dtype, width: int, noise: Any
+) -> Codec:
+    """Wide values as they are; 16-bit ones with their low bits, or else rounded stochastically."""
     read_floats, write_floats = floats(dtype, real, width)
+    load, store = access(np.dtype(np.int16), width)[:2]  # which serve any 16 bits
+    _, _, rounded, split, join = HALVES.get(dtype, NOT_A_HALF)
+    elements, is_half = lanes(real, width).elements, dtype in HALVES
 
     @scalar
     def read(span: int, place: Place) -> Pack:
+        if has_low_bits:
+            visible = load(word(span, position), place)
+            return each(join, (visible, load(word(span, LOW_BITS), place)))
         return read_floats(word(span, position), place)
 
-    def write_wide(span: int, place: Place, values: Pack, phase: int) -> None:
-        write_floats(word(span, position), place, values)
-
-    if dtype not in HALVES:
-        return Codec(read, scalar(write_wide))
-    store, rounded = access(dtype, width).store, HALVES[dtype].round
-    elements = lanes(real, width).elements
-
     @scalar
-    def write_rounded(span: int, place: Place, values: Pack, phase: int) -> None:
-        bits = each(noise, (phase, elements(place)))
-        store(word(span, position), place, each(rounded, (each(f32, (values,)), bits)))
+    def write(span: int, place: Place, values: Pack, phase: int) -> None:
+        if has_low_bits:
+            visible, low = each(split, (values,))
+            store(word(span, position), place, visible)
+            store(word(span, LOW_BITS), place, low)
+        elif is_half:
+            bits = each(noise, (phase, elements(place)))
+            store(word(span, position), place, each(rounded, (each(f32, (values,)), bits)))
+        else:
+            write_floats(word(span, position), place, values)
 
-    return Codec(read, write_rounded)
+    return Codec(read, write)
 
 
 @cache
-def weights(dtype: np.dtype, has_low_bits: bool, real: np.dtype, width: int) -> Codec:
-    if not has_low_bits:
-        return _plain(WEIGHTS, dtype, real, width, hashed_noise)
-    load, store = access(LOW_BITS_DTYPE, width)[:2]
-    split, join = HALVES[dtype].split, HALVES[dtype].join
-
-    @scalar
-    def read_master(span: int, place: Place) -> Pack:
-        return each(join, (load(word(span, WEIGHTS), place), load(word(span, LOW_BITS), place)))
-
-    @scalar
-    def write_master(span: int, place: Place, values: Pack, phase: int) -> None:
-        visible, low = each(split, (values,))
-        store(word(span, WEIGHTS), place, visible)
-        store(word(span, LOW_BITS), place, low)
-
-    return Codec(read_master, write_master)
-
-
 def _int8(slot: int, signed: bool, real: np.dtype, width: int) -> Codec:
     """A block's packs belong to neighbouring threads, and a whole warp writes together."""
     load, store = access(INT8_CODES, width)[:2]
@@ -143,18 +124,18 @@ def _int8(slot: int, signed: bool, real: np.dtype, width: int) -> Codec:
     def read_int8(span: int, place: Place) -> Pack:
         scale = load_scale(word(span, SCALES + slot), place[0] >> shift) if place[2] > 0 else f32(1)
         codes = load(word(span, STATE + slot), place)
-        return each(to_real, (each(decode_int8, (codes, scale, signed)),))
+        return each(to_real, (each(formats.decode_int8, (codes, scale, signed)),))
 
     @scalar
     def write_int8(span: int, place: Place, values: Pack, phase: int) -> None:
         x = only_present(each(f32, (values,)), place)
-        peak, distance = maximum(fold(maximum, each(peak_bits, (x, signed))), 0), 1
+        peak, distance = maximum(fold(maximum, each(formats.peak_bits, (x, signed))), 0), 1
         while distance < team:
             peak = maximum(i32(peak), exchange(i32(peak), distance, -1))
             distance *= 2
-        scale = block_scale(peak, signed)
-        noise = each(block_noise, (phase, elements(place)))
-        store(word(span, STATE + slot), place, each(encode_int8, (x, scale, signed, noise)))
+        scale = formats.block_scale(peak, signed)
+        noise = each(formats.block_noise, (phase, elements(place)))
+        store(word(span, STATE + slot), place, each(formats.encode_int8, (x, scale, signed, noise)))
         if (thread() & team - 1 == 0) & (place[2] > 0):
             store_scale(word(span, SCALES + slot), place[0] >> shift, scale)
 
@@ -162,14 +143,20 @@ def _int8(slot: int, signed: bool, real: np.dtype, width: int) -> Codec:
 
 
 @cache
-def state(slot: int, dtype: np.dtype, signed: bool, real: np.dtype, width: int) -> Codec:
-    if dtype == INT8_CODES:
-        return _int8(slot, signed, real, width)
-    return _plain(STATE + slot, dtype, real, width, even_noise)
-
-
-@cache
-def absent(real: np.dtype, width: int) -> Codec:
-    """For a slot of state that the rule does not use."""
+def _absent(real: np.dtype, width: int) -> Codec:
     zeros = lanes(real, width).zeros
     return Codec(scalar(lambda span, place: zeros), scalar(lambda span, place, values, phase: None))
+
+
+def weights(form: Form, width: int) -> Codec:
+    return _floating(WEIGHTS, form.weights, form.has_low_bits, form.real, width, hashed_noise)
+
+
+def state(form: Form, slot: int, width: int) -> Codec:
+    """It does nothing for a slot that is unused, or that has no value for each element."""
+    if not form.code.element_slots >> slot & 1:
+        return _absent(form.real, width)
+    dtype, signed = form.states[slot]
+    if dtype == INT8_CODES:
+        return _int8(slot, signed, form.real, width)
+    return _floating(STATE + slot, dtype, False, form.real, width, even_noise)

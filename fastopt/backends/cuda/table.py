@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastopt.backends.numba.records import PARAM
 from fastopt.backends.spans import RULE, Span
-from fastopt.backends.table import build_table
+from fastopt.backends.table import PARAM, build_table
 
 from .device import DeviceArray, DeviceMemory
 from .records import HEADER
@@ -47,7 +46,7 @@ class Table:
         self.header = self._host[: HEADER.itemsize].view(HEADER)[0]
         self.header["spans"] = self.address + self._rules.stop
         self.spans = self._host[self._rules.stop :].view(PARAM)
-        self.spans.view(np.uint8)[:] = build_table(spans).view(np.uint8)
+        self.spans[:] = build_table(spans)
         rule_at = {key: self._rules.start + n * RULE.itemsize for n, key in enumerate(groups)}
         self.spans["rule"] = [self.address + rule_at[id(span.group)] for span in spans]
 
@@ -67,10 +66,7 @@ class Table:
         if self._bytes != self._uploaded:
             # Often only a rate or an option has changed, and those come first.
             head = self._rules.stop
-            stale = (
-                head
-                if self._bytes.endswith(memoryview(self._uploaded)[head:])
-                else len(self._bytes)
-            )
+            has_same_spans = self._bytes.endswith(memoryview(self._uploaded)[head:])
+            stale = head if has_same_spans else len(self._bytes)
             self._memory.queue.upload(self.address, self._source, stale)
             self._uploaded[:] = self._bytes

@@ -91,10 +91,9 @@ def shared_array(length: int, dtype: np.dtype) -> Callable[[], Any]:
     return primitive(lambda: pointer, emit)(lambda: simulated)
 
 
-def _emit_apart(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _emit_apart(context: Any, builder: Any, signature: Any, args: Any) -> None:
     builder.function.attributes.discard("alwaysinline")
     builder.function.attributes.add("noinline")
-    return context.get_dummy_value()
 
 
 @primitive(lambda: types.none, _emit_apart)
@@ -104,14 +103,12 @@ def never_inlined() -> None:
 
 def _emit_exchange(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     kind = args[0].type
-    distance, lanes = (
-        context.cast(builder, args[i], signature.args[i], types.int32) for i in (1, 2)
-    )
+    partner = [context.cast(builder, args[i], signature.args[i], types.int32) for i in (1, 2)]
     shuffle = ir.FunctionType(_INT32, [_INT32] * 3)
 
     def exchanged(word: Any) -> Any:
         code = "shfl.sync.bfly.b32 $0, $1, $2, 31, $3;"
-        return builder.asm(shuffle, code, "=r,r,r,r", [word, distance, lanes], True)
+        return builder.asm(shuffle, code, "=r,r,r,r", [word, *partner], True)
 
     if signature.return_type.bitwidth == 32:
         return builder.bitcast(exchanged(builder.bitcast(args[0], _INT32)), kind)

@@ -2,75 +2,32 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
-from fastopt.backends.numba.element import (
-    Element,
-    Reals,
-    average,
-    by_slot,
-    clips_or_decays,
-    condition,
-    element_of,
-    needs_conditioning,
-    value_limit,
-)
-from fastopt.backends.numba.primitives import like, minimum, scalar, select
-from fastopt.backends.spans import Span
-from fastopt.formats.dtypes import BLOCK, FLOAT64, MAX_STATES, wide_dtype
+from fastopt.backends.numba import element
+from fastopt.backends.numba.element import Reals, average, by_slot, condition, element_of
+from fastopt.backends.numba.primitives import head, like, minimum, scalar, select
+from fastopt.backends.spans import Form, Span
+from fastopt.formats.dtypes import BLOCK, MAX_STATES
 
-from . import records, storage
+from . import prepare, records, storage
 from .access import Place, access, word
-from .gradients import Sources, dense_row, gradient, place_in_row, sparse_row, team_of_thread
+from .gradients import Sources, gradient, place_in_row, sparse_row, team_of_thread
 from .packs import Pack, each, fold
-from .prepare import (
-    ACTION,
-    ALIGNED,
-    FACTS,
-    NOTHING,
-    STATE_PHASE,
-    UPDATE,
-    WEIGHT_PHASE,
-    blame,
-    preparer,
-)
+from .prepare import ACTION, ALIGNED, NOTHING, STATE_PHASE, UPDATE, WEIGHT_PHASE
 from .records import COPY, EMA, HISTORY, INDEX, NUMBER, ROW_WIDTH, SHARE, SIZE, STATE
 from .threads import WARP, barrier, block, shared_array, team_sum, thread
 
 
-class Kind(NamedTuple):
-    """What decides an updating kernel's code."""
+class Kind(Form):
+    """The form of an updating kernel. Its `code` is an Element, which similar rules share."""
 
-    element: Element
-    weights: np.dtype
-    grad: np.dtype
-    copy: np.dtype | None
-    states: tuple[tuple[np.dtype, bool], ...]  # type, and whether signed
-    extras: frozenset[str]  # of "low_bits" and "ema"
-    is_sparse: bool
-    by_row: bool  # whether it takes each row's mean g²
-    planes: int  # earlier steps in a window's sum
-
-    @staticmethod
-    def of(span: Span) -> "Kind":
-        rule, dtype = span.group.rule, span.weights.dtype
-        return Kind(
-            element_of(rule, wide_dtype(dtype)),
-            dtype,
-            dtype if span.grad is None else span.grad.dtype,
-            None if span.copy is None else span.copy.dtype,
-            tuple((span.state[x.name].dtype, x.signed) for x in rule.states),
-            frozenset({"low_bits", "ema"}.intersection(span.state)),
-            span.rows is not None,
-            rule.walks_rows,
-            rule.history_length,
-        )
-
-    @property
-    def real(self) -> np.dtype:
-        return wide_dtype(self.weights)
+    @classmethod
+    def of(cls, span: Span) -> Self:
+        form = super().of(span)
+        return form._replace(code=element_of(span.group.rule, form.real))
 
     @property
     def walks_rows(self) -> bool:
@@ -86,31 +43,26 @@ class Kind(NamedTuple):
     def name(self) -> str:
         states = (f"{dtype.name}{'s' * signed}" for dtype, signed in self.states)
         copy = [] if self.copy is None else ["copy", self.copy.name]
-        parts = self.weights.name, self.grad.name, *states, *sorted(self.extras), *copy
+        parts = self.code.name, self.weights.name, self.grad.name, *states, *copy
+        extras = "_ema" * self.has_ema + "_low_bits" * self.has_low_bits
         loop = "_rows" * self.is_sparse + "_means" * self.by_row + f"_{self.planes}"
-        return "_".join((self.element.name, *parts)) + loop
+        return "_".join(parts) + extras + loop
 
 
 @scalar
 def _conditioned(k: Any, g: Pack, w: Pack) -> Pack:
-    if clips_or_decays(k):
+    if element.clips_or_decays(k):
         return each(condition, (k, g, w, True, True))
     return each(condition, (k, g, w, False, False))
 
 
 def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
-    real, width, update, by_row = kind.real, kind.width, kind.element.update, kind.by_row
-    planes, has_history, row_slots = kind.planes, kind.planes > 0, kind.element.row_slots
-    has_ema, has_copy = "ema" in kind.extras, kind.copy is not None
-    read_weights, write_weights = storage.weights(
-        kind.weights, "low_bits" in kind.extras, real, width
-    )
-    (read0, write0), (read1, write1), (read2, write2), (read3, write3) = (
-        storage.state(slot, *kind.states[slot], real, width)
-        if kind.element.element_slots >> slot & 1
-        else storage.absent(real, width)
-        for slot in range(MAX_STATES)
-    )
+    real, width, update, by_row = kind.real, kind.width, kind.code.update, kind.by_row
+    planes, has_history, row_slots = kind.planes, kind.planes > 0, kind.code.row_slots
+    has_ema, has_copy = kind.has_ema, kind.copy is not None
+    read_weights, write_weights = storage.weights(kind, width)
+    states = (storage.state(kind, slot, width) for slot in range(MAX_STATES))
+    (read0, write0), (read1, write1), (read2, write2), (read3, write3) = states
     read_wide, write_wide = storage.floats(real, real, width)
     write_copy = storage.floats(real if kind.copy is None else kind.copy, real, width).write
     read_gradient = gradient(kind.grad, kind.is_sparse, real, width).read
@@ -177,10 +129,8 @@ def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     ) -> bool:
         """A warp moves through its block's share as one, since int8 blocks need all its lanes."""
         begin, lane, held = word(entry, NUMBER) * word(entry, SHARE), thread() & WARP - 1, False
-        at, end = (
-            begin + (thread() - lane) * width,
-            minimum(begin + word(entry, SHARE), word(span, SIZE)),
-        )
+        at = begin + (thread() - lane) * width
+        end = minimum(begin + word(entry, SHARE), word(span, SIZE))
         while aligned & updates & (at + tile <= end):
             place = at + lane * width, 1, width, True
             held |= update_pack(span, place, step, 0, (0, 0), unused)[0]
@@ -202,11 +152,11 @@ def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
 
 def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     real, width, update_pack = kind.real, kind.width, _pack_updater(kind)
-    by_row, is_sparse, zero = kind.by_row, kind.is_sparse, real.type(0)
+    by_row, is_sparse, row_slots = kind.by_row, kind.is_sparse, kind.code.row_slots
     read_gradient, zero_gradient = gradient(kind.grad, is_sparse, real, width)
-    read_weights = storage.weights(kind.weights, "low_bits" in kind.extras, real, width).read
+    read_weights = storage.weights(kind, width).read
     load_state, store_state = access(real)[2:]
-    row_at, row_slots = sparse_row if is_sparse else dense_row, kind.element.row_slots
+    zero = real.type(0)
 
     @scalar
     def of_row(span: int, row: int, slot: int) -> Any:
@@ -224,7 +174,7 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
         count = word(span, records.ROW_COUNT) if is_sparse else word(span, SIZE) // row_width
         lane, first, stride = team_of_thread(entry, threads)
         for number in range(first, count, stride):
-            row, sources = row_at(span, number)
+            row, sources = sparse_row(span, number) if is_sparse else (number, (0, 0))
             mean, low = zero, (of_row(span, row, 0), of_row(span, row, 1))
             state = new_state = low[0], low[1], of_row(span, row, 2), of_row(span, row, 3)
             if by_row:
@@ -251,12 +201,11 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
 
 
 def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
-    stored = kind.weights, *(dtype for dtype, _ in kind.states)
-    prepare = preparer(kind.element, value_limit(all(dtype == FLOAT64 for dtype in stored)))
+    prepare_block = prepare.preparer(kind.code, kind.limit)
     loop = (_row_loop if kind.walks_rows else _dense_loop)(kind, threads)
-    load_constants, count = kind.element.load, kind.element.constant_count
+    count = kind.code.constant_count
     shared_constants = shared_array(count + 1, kind.real)
-    shared_facts = shared_array(FACTS, np.dtype(np.int32))
+    shared_facts = shared_array(prepare.FACTS, np.dtype(np.int32))
 
     def update(header: int, blocks: int, serial: int, reports: int) -> None:
         """One launch of each step `reports` its outcome."""
@@ -264,15 +213,16 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
         span = word(header, records.SPANS) + records.SPAN_BYTES * word(entry, INDEX)
         constants, facts = shared_constants(), shared_facts()
         if thread() == 0:
-            prepare(header, entry, span, serial, (reports != 0) & (block() == 0), constants, facts)
+            is_reporter = (reports != 0) & (block() == 0)
+            prepare_block(header, entry, span, serial, is_reporter, constants, facts)
         barrier()
         if facts[ACTION] == NOTHING:
             return
-        k, at = load_constants(constants), STATE_PHASE
+        k, at = head(constants, count), STATE_PHASE
         phases = facts[WEIGHT_PHASE], facts[at], facts[at + 1], facts[at + 2], facts[at + 3]
-        step = k, needs_conditioning(k), constants[count], phases
+        step = k, element.needs_conditioning(k), constants[count], phases
         zeroes = word(header, records.ZERO_GRADS) != 0
         if loop(span, entry, step, facts[ALIGNED] != 0, facts[ACTION] == UPDATE, zeroes):
-            blame(header, serial, records.LAST_RANK - word(entry, INDEX))
+            prepare.blame(header, serial, records.LAST_RANK - word(entry, INDEX))
 
     return update

@@ -19,23 +19,21 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 
-from fastopt.formats import dtypes as formats
+from fastopt.backends.spans import CLOCK
 
-from .records import CLOCK, PARAM, RULE
-
-
-def _digest() -> str:
-    sources = Path(__file__).parent.glob("*.py")
-    texts = [path.read_bytes() for path in (*sorted(sources), Path(formats.__file__))]
-    processor = cpu_target.target_context.codegen().magic_tuple()
-    settings = [
-        getattr(config, x) for x in ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK")
-    ]
-    facts = texts, CLOCK, PARAM, RULE, processor, settings, llvmlite.__version__
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = "backends/**/*.py", "formats/*.py", "rules/*.py"
+_SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK"
+TRIPLE, PROCESSOR, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
 
-DIGEST = _digest()
+def digest(*facts: Any) -> str:
+    """Of the sources that kernels are made from, and whatever else their code depends on."""
+    texts = [path.read_bytes() for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern))]
+    return hashlib.sha256(repr((texts, CLOCK, llvmlite.__version__, facts)).encode()).hexdigest()
+
+
+DIGEST = digest(TRIPLE, PROCESSOR, FEATURES, [getattr(config, x) for x in _SETTINGS])[:16]
 
 # By name. Holding them also keeps their code mapped.
 compiled: dict[str, Any] = {}
@@ -58,7 +56,7 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> Any:
+def kernel(function: Callable[..., int], *variant: Any) -> Any:
     """A cfunc from int64 arguments to an int64. `variant` tells `function`'s closures apart."""
     name = "_".join(map(str, (function.__name__, *variant)))
     if name not in compiled:
@@ -66,9 +64,7 @@ def kernel(function: Callable[..., int], *variant: Any, **options: Any) -> Any:
         named = FunctionType(code, function.__globals__, closure=function.__closure__)
         named.__qualname__ = f"{name}_{DIGEST}"
         signature = (types.int64,) * code.co_argcount, types.int64
-        result: Any = CFunc(
-            named, signature, {}, {"error_model": "numpy", "_nrt": False, **options}
-        )
+        result: Any = CFunc(named, signature, {}, {"error_model": "numpy", "_nrt": False})
         with suppress(RuntimeError):  # no folder is writable
             result._cache = _Cache(named)
         result.compile()

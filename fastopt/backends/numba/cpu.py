@@ -1,4 +1,5 @@
-"""The Numba backend on the CPU: one native call per step, which holds no GIL."""
+"""The Numba backend on the CPU. It picks the kernels that each span needs, and then makes one
+native call per step, which holds no GIL."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,29 +7,29 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.registry import cpu_target
 
 from fastopt.arrays.memory import Array, address
 from fastopt.backends import pool
-from fastopt.backends.spans import Extras, Outcome, Span
+from fastopt.backends.spans import Extras, Form, Outcome, Span
 from fastopt.backends.table import TablePlan
-from fastopt.formats.dtypes import FLOAT64
+from fastopt.formats.dtypes import FLOAT64, wide_dtype
 from fastopt.rules import Rule
 
-from . import helpers, runs, step, tasks
-from .compiler import kernel
-from .element import norm_limit
-from .records import DETAILS, JOB, OUT_OF_MEMORY, TASK_BYTES, TASK_RECORDS
-from .stages import Form, measuring_stages, stages_for
-
-_, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
+from . import helpers, loops, records, runs, step, storage, tasks
+from .compiler import PROCESSOR, kernel
+from .element import element_of
+from .formats import even_noise, hashed_noise
+from .loops import Conditioning
+from .records import COPY, GRAD, JOB, SPAN, STAGES, STATE, TASK_BYTES, WEIGHTS, set_options
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
+_stages: dict[Any, np.ndarray] = {}  # by form and conditioning
+
 
 def describe() -> str:
-    return f"Numba {numba.__version__} for {_PROCESSOR or 'any processor'}"
+    return f"Numba {numba.__version__} for {PROCESSOR or 'any processor'}"
 
 
 def _parallel_for(openmp: pool.OpenMP | None) -> tuple[int, ...]:
@@ -37,47 +38,82 @@ def _parallel_for(openmp: pool.OpenMP | None) -> tuple[int, ...]:
     return kernel(helpers.parallel_for).address, kernel(helpers.help_once).address
 
 
+def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioning) -> None:
+    real, copy = form.real, form.weights if form.copy is None else form.copy
+    weights = storage.codec(form.weights, real, hashed_noise, has_low_bits=form.has_low_bits)
+    streams = {
+        WEIGHTS: (form.weights, *weights),
+        GRAD: (form.grad, storage.decoder(form.grad, real), 0),
+        COPY: (copy, 0, storage.encoder(copy, real)),
+    }
+    for slot, (dtype, signed) in enumerate(form.states):
+        streams[STATE + slot] = (dtype, *storage.codec(dtype, real, even_noise, signed))
+    for index, (dtype, decode, encode) in streams.items():
+        stages["item_size"][index] = dtype.itemsize
+        stages["decode"][index], stages["encode"][index] = decode, encode
+
+    element = element_of(rule, real)
+    stages["prepare"] = loops.preparation(element, real)
+    # A reduction of g² needs the gradient conditioned first, in a stage of its own.
+    fused = Conditioning() if rule.reductions else conditioning
+    stages["loop"], stages["loop_conditions"] = loops.rule_loop(rule, real, fused), any(fused)
+    stages["advance"] = loops.product_advance(element) if rule.keeps_product else 0
+    stages["condition"], stages["add"] = loops.conditioner(real), loops.addition(real)
+    stages["squares"] = loops.square_sum(real)
+    stages["average"] = loops.averaging(real) if form.has_ema else 0
+    stages["state_count"], stages["real_size"] = len(form.states), real.itemsize
+    stages["by_row"], stages["planes"] = rule.walks_rows, rule.history_length
+    stages["row_slots"] = element.row_slots
+    stages["is_wide"] = not stages["decode"].any()
+    stages["limit"] = form.limit
+
+
+def stages_for(form: Form, rule: Rule, extras: Extras | None) -> int:
+    """The address of a STAGES that is never freed. With no extras it can only measure."""
+    conditioning = extras and Conditioning(
+        scales=rule.maximize or extras.grad_scale is not None or extras.max_grad_norm is not None,
+        clips=extras.max_grad_value is not None,
+        decays=rule.weight_decay != 0 and not rule.decoupled_weight_decay,
+    )
+    if (form, conditioning) not in _stages:
+        record, real = np.zeros(1, STAGES), wide_dtype(form.grad)
+        record["item_size"][0, GRAD] = form.grad.itemsize
+        record["measure_decode"] = storage.decoder(form.grad, real)
+        record["measure_add"] = loops.addition(real)
+        record["measure_squares"] = loops.square_sum(real)
+        if conditioning is not None:
+            _fill_updating(record[0], form, rule, conditioning)
+        _stages.setdefault((form, conditioning), record)
+    return address(_stages[form, conditioning])
+
+
 class Plan(TablePlan):
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:
-        super().__init__(spans, counter)
+        super().__init__(spans, counter, SPAN)
         self._forms = list(map(Form.of, spans))
-        self._rules: dict[Form, Rule] = {
-            form: span.group.rule for form, span in zip(self._forms, spans, strict=True)
-        }
-        self._details = np.zeros(len(spans), DETAILS)
-        self._tasks = np.empty((TASK_RECORDS + 1) * TASK_BYTES, np.uint8)
+        self._rules = {form: span.group.rule for form, span in zip(self._forms, spans, strict=True)}
+        self._tasks = np.empty((records.TASK_RECORDS + 1) * TASK_BYTES, np.uint8)
         self.job = np.zeros(1, JOB)
         self._job, self._job_at = self.job[0], address(self.job)
-        self._steps_taken = memoryview(counter)
         self._all_float64 = all(form.weights == FLOAT64 for form in self._rules)
-        self._job["params"], self._job["details"] = address(self.table), address(self._details)
+        self._job["spans"], self._job["count"] = address(self.table), len(spans)
         self._job["tasks"] = -(-address(self._tasks) // TASK_BYTES) * TASK_BYTES
-        self._job["count"] = len(spans)
+        self._job["counter"] = address(counter)
         self._job["thread_cost"] = 1 if pool.POOL else helpers.THREAD_COST
         self._is_prepared = False
 
     def configure(self, extras: Extras) -> None:
         self._is_prepared = self._is_prepared and extras.variant == self.extras.variant
-        job, self.extras = self._job, extras
-        job["grad_scale"] = extras.grad_scale or 1
-        job["max_grad_norm"] = extras.max_grad_norm or 0
-        job["max_grad_value"] = extras.max_grad_value or 0
-        job["squared_norm"] = extras.squared_norm or 0
-        job["has_squared_norm"] = extras.squared_norm is not None
-        job["needs_norm"] = self._needs_norm = extras.needs_norm
-        job["norm_limit"] = norm_limit(self._all_float64)
-        job["skip_nonfinite"], job["zero_grads"] = extras.skip_nonfinite, extras.zero_grads
-        job["seed"], job["threads"] = extras.seed, extras.threads
-        job["counter"] = address(self.counter) if extras.counted else 0
+        job, self.extras, self._needs_norm = self._job, extras, extras.needs_norm
+        set_options(job, extras, self._all_float64)
+        job["threads"] = extras.threads
         if extras.threads > 1:
             job["parallel_for"], job["parallel_context"] = _parallel_for(extras.openmp)
 
     def _compile(self, updating: bool) -> None:
-        found = {
-            form: stages_for(form, rule, self.extras) if updating else measuring_stages(form.grad)
-            for form, rule in self._rules.items()
-        }
-        self._details["stages"] = [found[form] for form in self._forms]
+        extras = self.extras if updating else None
+        found = {form: stages_for(form, rule, extras) for form, rule in self._rules.items()}
+        self.table["stages"] = [found[form] for form in self._forms]
         needed: list[Any] = [tasks.run_pass, tasks.work, runs.measure]
         needed += [runs.update] * updating + [step.find_rows] * bool(self.table["sparse"].any())
         for function in needed:
@@ -111,5 +147,5 @@ class Plan(TablePlan):
 
 
 def _require_memory(status: int) -> None:
-    if status == OUT_OF_MEMORY:
+    if status == records.OUT_OF_MEMORY:
         raise MemoryError("there is not enough memory to find the duplicates among the rows")

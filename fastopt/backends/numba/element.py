@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.formats.dtypes import MAX_STATES
 from fastopt.rules import Rule
 
-from . import generator
-from .primitives import Real, head, like, maximum, minimum, peak, scalar, select
+from .generator import MAX_OWN_CONSTANTS, scalar_rule
+from .primitives import Real, like, maximum, minimum, peak, scalar, select
 
 Reals = tuple[Real, ...]
 
@@ -18,27 +19,14 @@ Reals = tuple[Real, ...]
 # gradient, MAX_VALUE clips it, L2 and DECAY are the two kinds of weight decay, and LIMIT is the
 # guard's.
 FIRST_FACTOR, SECOND_FACTOR, MAX_VALUE, L2, DECAY, LIMIT, SHARED = range(7)
-MAX_CONSTANTS = SHARED + generator.MAX_CONSTANTS
-
-
-def value_limit(all_float64: bool) -> float:
-    """Weights and state stay below this, so that no rounding reaches infinity."""
-    return 2.0**1023 if all_float64 else 2.0**127
-
-
-def norm_limit(all_float64: bool) -> float:
-    """A gradient this large could overflow state that holds its square."""
-    return 2.0**511 if all_float64 else 2.0**63
+MAX_CONSTANTS = SHARED + MAX_OWN_CONSTANTS
 
 
 @scalar
-def verdict(
-    norm: float, scale: float, max_norm: float, max_value: float, limit: float
-) -> tuple[bool, float]:
-    """Whether to apply a step with this unscaled norm, and the factor for its gradients.
-
-    A bound of 0 is none.
-    """
+def verdict(norm: float, scale: float, options: Any) -> tuple[bool, float]:
+    """Whether to apply a step with this unscaled norm, and the factor for its gradients."""
+    max_norm, max_value = options["max_grad_norm"], options["max_grad_value"]
+    limit = options["norm_limit"]
     clip = minimum(max_norm / (norm + 1e-6), 1.0) if max_norm != 0 else 1.0
     largest = minimum(norm * clip, max_value) if max_value != 0 else norm * clip
     return norm < math.inf and largest < limit, clip / scale
@@ -108,8 +96,7 @@ class Element(NamedTuple):
     """A rule's scalar functions for one type of arithmetic.
 
     prepare(out, r, steps_taken, product, factor, max_value, limit)
-        stores the next step's `constant_count` constants in `out`, an array of that type
-    load(out) -> k
+        stores the next step's `constant_count` constants, `k`, in `out`, an array of that type
     update(k, w, g, g2, state) -> (w, state, held)
         `g` is conditioned, and `state` has MAX_STATES values, of which the unused pass through.
         Where the guard `held` an element, it returns what it was given; but a row's state moves
@@ -119,7 +106,6 @@ class Element(NamedTuple):
 
     name: str
     prepare: Callable[..., None]
-    load: Callable[[Any], Reals]
     update: Callable[..., tuple[Real, Reals, bool]]
     product_after: Callable[[Any, float, float], float]
     constant_count: int
@@ -133,25 +119,18 @@ _elements: dict[Any, Element] = {}
 def element_of(rule: Rule, real: np.dtype) -> Element:
     """Rules that run the same code get the same object."""
     if (key := (rule.variant, real)) not in _elements:
-        masks = (
-            sum(1 << slot for slot, state in enumerate(rule.states) if state.per == per)
-            for per in ("element", "row")
-        )
-        _elements[key] = _element(generator.scalar_rule(rule), real, rule.returns_weight, *masks)
+        shapes = tuple(state.per for state in rule.states)
+        _elements[key] = _element(scalar_rule(rule), real, rule.returns_weight, shapes)
     return _elements[key]
 
 
 @cache
-def _element(
-    rule: generator.ScalarRule,
-    real: np.dtype,
-    returns_weight: bool,
-    element_slots: int,
-    row_slots: int,
-) -> Element:
+def _element(rule: Any, real: np.dtype, returns_weight: bool, shapes: Any) -> Element:
+    row_slots = sum(1 << slot for slot, per in enumerate(shapes) if per == "row")
+    element_slots = sum(1 << slot for slot, per in enumerate(shapes) if per == "element")
     prepare_rule, update_rule, count = rule.prepare, rule.update, SHARED + rule.constant_count
-    tiny, used = float(np.finfo(real).tiny), (element_slots | row_slots).bit_length()
-    zero = real.type(0)
+    tiny, used = float(np.finfo(real).tiny), len(shapes)
+    zero, zeros = real.type(0), (real.type(0),) * MAX_STATES
 
     def prepare(
         out: Any, r: Any, steps: int, product: float, factor: float, max_value: float, limit: float
@@ -161,9 +140,6 @@ def _element(
         for i in range(count):
             out[i] = constants[i]
 
-    def load(out: Any) -> Reals:
-        return head(out, count)
-
     def update(k: Reals, w: Real, g: Real, g2: Real, state: Reals) -> tuple[Real, Reals, bool]:
         decayed, limit = w * k[DECAY], k[LIMIT]
         result, new = update_rule(k[SHARED:], decayed if returns_weight else w, g, g2, state)
@@ -171,14 +147,12 @@ def _element(
         fine = fits(limit, g, w, moved, new[:used])
         kept = select(fine, new, state)
         if row_slots:
-            row_fits = peak(zero, by_slot(row_slots, new, (zero, zero, zero, zero))) < peak(
-                limit, ()
-            )
+            row_fits = peak(zero, by_slot(row_slots, new, zeros)) < peak(limit, ())
             kept = by_slot(row_slots, select(row_fits, new, state), kept)
         return select(fine, moved, w), kept, not fine
 
     name = f"{rule.name}_{element_slots:x}{row_slots:x}{'w' * returns_weight}_{real.name}"
-    for function in (prepare, load, update):
+    for function in (prepare, update):
         function.__qualname__ = f"{function.__name__}_{name}"  # which compiled code is named after
-    compiled = scalar(prepare), scalar(load), scalar(update), rule.product_after
+    compiled = scalar(prepare), scalar(update), rule.product_after
     return Element(name, *compiled, count, element_slots, row_slots)

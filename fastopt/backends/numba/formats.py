@@ -171,6 +171,7 @@ HALVES = {
     BFLOAT16: Half(widen_bf16, narrow_bf16, round_bf16, split_bf16, join_bf16),
     FLOAT16: Half(widen_f16, narrow_f16, round_f16, split_f16, join_f16),
 }
+NOT_A_HALF = Half(None, None, None, None, None)  # Numba drops the branches that would call these
 
 
 @scalar

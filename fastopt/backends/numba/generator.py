@@ -11,9 +11,10 @@ product_after(r, t, product) -> the clock's product after step t
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numba.extending import overload
@@ -27,7 +28,7 @@ from fastopt.rules.tracing import formula_of
 from .primitives import like, scalar, select, sqrt
 from .rules import FORMULAS
 
-MAX_CONSTANTS = 58
+MAX_OWN_CONSTANTS = 58
 
 _SPELLINGS: dict[Any, str] = {
     np.add: "{} + {}", np.subtract: "{} - {}", np.multiply: "{} * {}", np.divide: "{} / {}",
@@ -82,26 +83,22 @@ class _Source:
         first, *state = map(self._in_update, results[: 1 + count])
         state += [f"state[{i}]" for i in range(count, MAX_STATES)]
         product = results[1 + count :]
+        after = self._names[id(product[0])] if product else "product"
         # `update` comes first, because writing it finds the constants.
-        self.text = self._function(
-            "update(k, w, g, g2, state)",
-            [term for term in terms if term.varies],
-            f"{first}, ({', '.join(state)})",
-        )
-        self.text += self._function(
-            "prepare(r, t, product, tiny)",
-            [term for term in terms if not term.varies],
-            f"({', '.join(self.constants)},)",
-        )
-        self.text += self._function(
-            "product_after(r, t, product)",
-            in_order(product),
-            self._names[id(product[0])] if product else "product",
-        )
+        self.text = f"""
+def update(k, w, g, g2, state):
+    {self._statements(term for term in terms if term.varies)}
+    return {first}, ({", ".join(state)})
+def prepare(r, t, product, tiny):
+    {self._statements(term for term in terms if not term.varies)}
+    return ({", ".join(self.constants)},)
+def product_after(r, t, product):
+    {self._statements(in_order(product))}
+    return {after}
+"""
 
-    def _function(self, signature: str, terms: list[Term], result: str) -> str:
-        lines = [f"{self._names[id(term)]} = {self._expression(term)}" for term in terms]
-        return "\n    ".join([f"def {signature}:", *lines, f"return {result}\n"])
+    def _statements(self, terms: Iterable[Term]) -> str:
+        return "\n    ".join(f"{self._names[id(x)]} = {self._expression(x)}" for x in terms)
 
     def _constant(self, expression: str) -> str:
         if expression not in self.constants:
@@ -128,34 +125,27 @@ class _Source:
         return _SPELLINGS[operation].format(*map(self._in_update, operands))
 
 
-class ScalarRule(NamedTuple):
-    name: str
-    prepare: Callable[..., Any]
-    update: Callable[..., Any]
-    product_after: Callable[..., float]
-    constant_count: int
-
-
 @cache
-def _define(title: str, source: str, constant_count: int) -> ScalarRule:
+def _define(title: str, source: str, constant_count: int) -> ModuleType:
     # Naming them after their text keeps the disk cache right, whatever the user edits.
     name = f"{title}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    namespace: dict[str, Any] = {**_VOCABULARY, "__name__": __name__}
-    exec(compile(source, f"<{name}>", "exec"), namespace)
-    functions = [namespace[x] for x in ("prepare", "update", "product_after")]
-    for function in functions:
+    module = ModuleType(__name__)
+    vars(module).update(_VOCABULARY, name=name, constant_count=constant_count)
+    exec(compile(source, f"<{name}>", "exec"), vars(module))
+    for function in (module.prepare, module.update, module.product_after):
         function.__qualname__ = f"{function.__name__}_of_{name}"
-    return ScalarRule._make((name, *map(scalar, functions), constant_count))
+        scalar(function)
+    return module
 
 
-def scalar_rule(rule: Rule) -> ScalarRule:
-    """The functions for a rule under its present switches."""
+def scalar_rule(rule: Rule) -> ModuleType:
+    """The three functions under the rule's present switches, with a `name` and `constant_count`."""
     built_in = next((FORMULAS[kind] for kind in type(rule).__mro__ if kind in FORMULAS), None)
     function = type(rule).function if isinstance(rule, Custom) else built_in
     if function is None:
         raise TypeError(f"{rule.name} has no Numba kernel: define it with fastopt.rules.custom")
     source = _Source(formula_of(function, rule), rule)
-    if len(source.constants) > MAX_CONSTANTS:
-        raise ValueError(f"{rule.name} needs more than {MAX_CONSTANTS} constants in each step")
+    if len(source.constants) > MAX_OWN_CONSTANTS:
+        raise ValueError(f"{rule.name} needs more than {MAX_OWN_CONSTANTS} constants in each step")
     title = re.sub("[^a-z0-9]", "", function.__name__.lower())[:20]
     return _define(title, source.text, len(source.constants))

@@ -8,14 +8,13 @@ import numpy as np
 
 from fastopt.arrays.layout import Order
 from fastopt.arrays.memory import address
-from fastopt.backends.spans import Extras, Group, Span
+from fastopt.backends.spans import Extras, Form, Span
 from fastopt.formats.dtypes import FLOAT32, FLOAT64, INT8_CODES
 
 from . import step
 from .compiler import DIGEST, kernel
-from .cpu import Plan
+from .cpu import Plan, stages_for
 from .records import words
-from .stages import Form, stages_for
 
 MAX_DIMENSIONS = 64
 
@@ -63,27 +62,23 @@ def _describe(spans: Sequence[Span], geometries: Sequence[Geometry], extras: Ext
 
 @contextmanager
 def open_handle(
-    plan: Plan,
-    spans: Sequence[Span],
-    geometries: Sequence[Geometry],
-    groups: Sequence[Group],
-    has_schedule: bool,
+    plan: Plan, spans: Sequence[Span], geometries: Sequence[Geometry], has_schedule: bool
 ) -> Iterator[np.ndarray]:
     """One HANDLE, for a prepared plan that nothing else uses."""
     # The handle has its own copy of the rules, so that its rates never reach the optimizer's.
-    rules = {id(group): group.record.copy() for group in groups}
-    plan.table["rule"] = [address(rules[id(span.group)]) for span in spans]
+    rules = {span.group: span.group.record.copy() for span in spans}
+    plan.table["rule"] = [address(rules[span.group]) for span in spans]
     arrays = [x for span in spans for x in (span.weights, *span.state.values()) if x.size]
     tables = {
         "job": plan.job,
         "parameters": _describe(spans, geometries, plan.extras),
-        "groups": np.array([(address(rules[id(x)]), x.lr) for x in groups], GROUP),
+        "groups": np.array([(address(rule), group.lr) for group, rule in rules.items()], GROUP),
         "written": np.array(sorted((address(x), address(x) + x.nbytes) for x in arrays), np.int64),
     }
     handle = np.zeros(1, HANDLE)
     for name, table in tables.items():
         handle[name] = address(table)
-    handle["group_count"], handle["written_count"] = len(groups), len(arrays)
+    handle["group_count"], handle["written_count"] = len(rules), len(arrays)
     handle["step"], handle["find_rows"] = (kernel(x).address for x in (step.step, step.find_rows))
     handle["has_schedule"] = has_schedule
     try:

@@ -9,7 +9,8 @@ from numba import types
 
 from fastopt.system.threads import MAX_THREADS
 
-from .native import call, libc, record, stack
+from .native import call, libc, stack
+from .primitives import record
 from .records import words
 
 THREAD_COST = 1 << 16  # the least work worth starting a thread for, in dense elements
@@ -26,27 +27,24 @@ _release, _free_lock = (libc(f"PyThread_{x}_lock", 1, types.none) for x in ("rel
 def help_once(helper_at: int) -> int:
     helper = record(helper_at, _HELPER)
     call(helper.work, helper.job, helper.index)
-    _release(helper.busy)
+    if helper.busy:
+        _release(helper.busy)
     return 0
 
 
 def parallel_for(help_once_at: int, work: int, job: int, count: int) -> int:
     """`for i in range(count): work(job, i)`. The caller does whatever it gets no thread for."""
-    helpers, started = stack(_ALL_BYTES), 0
+    helpers = stack(_ALL_BYTES)
     for i in range(count - 1, -1, -1):
-        helper_at = helpers + started * _HELPER_BYTES
+        helper_at = helpers + i * _HELPER_BYTES
         helper, busy = record(helper_at, _HELPER), _new_lock() if i else 0
         helper.work, helper.job, helper.index, helper.busy = work, job, i, busy
-        if busy and _acquire(busy, True) and _start_thread(help_once_at, helper_at) != -1:
-            started += 1
-            continue
+        if not (busy and _acquire(busy, True) and _start_thread(help_once_at, helper_at) != -1):
+            call(help_once_at, helper_at)
+    for i in range(count):
+        busy = record(helpers, _HELPER, i).busy
         if busy:
+            _acquire(busy, True)
             _release(busy)
             _free_lock(busy)
-        call(work, job, i)
-    for i in range(started):
-        busy = record(helpers + i * _HELPER_BYTES, _HELPER).busy
-        _acquire(busy, True)
-        _release(busy)
-        _free_lock(busy)
     return 0

@@ -13,14 +13,13 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.extending import overload, register_jitable
 
+from fastopt.backends.spans import RULE
 from fastopt.errors import NonFiniteGradientError, RowIndexError
 
 from .handle import GROUP, PARAMETER
-from .native import INLINED, call, inlined, pointer, record
-from .records import JOB, OUT_OF_MEMORY, RULE
-from .tasks import details_at, param_at
-
-_GROUP_BYTES, _PARAMETER_BYTES = GROUP.itemsize, PARAMETER.itemsize
+from .native import INLINED, call, inlined, pointer
+from .primitives import record
+from .records import JOB, OUT_OF_MEMORY, SPAN
 
 _NONE, _SHAPE, _LAYOUT, _SHARED, _NO_ROWS, _BAD_ROW, _COUNT = range(7)
 _COMPLAINTS = {
@@ -52,7 +51,12 @@ class GradientRowError(GradientError, RowIndexError):
 
 @inlined
 def _parameter(handle: Any, index: int) -> Any:
-    return record(handle.parameters + index * _PARAMETER_BYTES, PARAMETER)
+    return record(handle.parameters, PARAMETER, index)
+
+
+@inlined
+def _span(handle: Any, index: int) -> Any:
+    return record(record(handle.job, JOB).spans, SPAN, index)
 
 
 @inlined
@@ -76,7 +80,7 @@ def _unshared_address(handle: Any, index: int, array: Any) -> int:
 @inlined
 def _bind_values(handle: Any, index: int, values: Any, length: int) -> None:
     """`length` is that of the leading axis."""
-    own, job = _parameter(handle, index), record(handle.job, JOB)
+    own, p = _parameter(handle, index), _span(handle, index)
     shape, strides = values.shape + (1,), values.strides + (1,)  # noqa: RUF005  (never empty)
     _require(handle, values.ndim == own.ndim, _SHAPE, index)
     for axis in range(values.ndim):
@@ -84,8 +88,8 @@ def _bind_values(handle: Any, index: int, values: Any, length: int) -> None:
     for axis in range(values.ndim if values.size else 0):
         is_dense = shape[axis] == 1 or strides[axis] == own.strides[axis] * values.itemsize
         _require(handle, is_dense, _LAYOUT, index)
-    param_at(job, index).grad = _unshared_address(handle, index, values)
-    details_at(job, index).stages = own.stages[values.itemsize // 8]
+    p.grad = _unshared_address(handle, index, values)
+    p.stages = own.stages[values.itemsize // 8]
 
 
 def _bind(handle: Any, index: int, grad: Any) -> None:
@@ -97,48 +101,36 @@ def _is_floats(kind: Any) -> bool:
     return is_array and kind.dtype in (types.float32, types.float64)
 
 
-def _is_rows(kind: Any) -> bool:
-    return getattr(kind, "instance_class", None) is Rows
-
-
 @overload(_bind, jit_options=INLINED, strict=False)
 def _bind_by_type(handle: Any, index: Any, grad: Any) -> Any:
     def absent(handle: Any, index: int, grad: None) -> None:
-        job = record(handle.job, JOB)
-        p = param_at(job, index)
-        p.grad, p.sparse, details_at(job, index).next = 0, False, 0
+        p = _span(handle, index)
+        p.grad, p.sparse, p.next = 0, False, 0
 
     def dense(handle: Any, index: int, grad: Any) -> None:
         _bind(handle, index, None)
         _bind_values(handle, index, grad, _parameter(handle, index).shape[0])
 
     def sparse(handle: Any, index: int, grad: Rows) -> None:
-        own, job, indices = _parameter(handle, index), record(handle.job, JOB), grad.indices
+        own, p, indices = _parameter(handle, index), _span(handle, index), grad.indices
         _require(handle, own.takes_rows != 0, _NO_ROWS, index)
         inside = True
         for i in range(indices.size):
             inside &= (indices[i] >= 0) & (indices[i] < own.shape[0])
         _require(handle, inside, _BAD_ROW, index)
         _bind_values(handle, index, grad.values, indices.size)
-        p = param_at(job, index)
-        p.sparse, p.rows, p.row_count = (
-            True,
-            _unshared_address(handle, index, indices),
-            indices.size,
-        )
-        job.find_rows = handle.find_rows
+        p.sparse, p.row_count = True, indices.size
+        p.rows = _unshared_address(handle, index, indices)
+        record(handle.job, JOB).find_rows = handle.find_rows
 
     if grad == types.none:
         return absent
     if _is_floats(grad):
         return dense
-    if _is_rows(grad) and _is_floats(grad[1]):
+    if getattr(grad, "instance_class", None) is Rows and _is_floats(grad[1]):
         rows = grad[0]
-        if isinstance(rows, types.Array) and (rows.dtype, rows.ndim, rows.layout) == (
-            types.int64,
-            1,
-            "C",
-        ):
+        is_flat = isinstance(rows, types.Array) and rows.ndim == 1 and rows.layout == "C"
+        if is_flat and rows.dtype == types.int64:
             return sparse
         raise TypingError(f"row indices must be a flat, contiguous int64 array, not {rows}")
     raise TypingError(f"a gradient must be a float32 or float64 array, Rows or None, not {grad}")
@@ -192,7 +184,7 @@ def take_step(handle: Any, grads: Any, lr: float | None) -> tuple[int, float, fl
         if not math.isfinite(lr):
             raise ValueError("lr must be finite")
     for i in range(handle.group_count):
-        group = record(handle.groups + i * _GROUP_BYTES, GROUP)
+        group = record(handle.groups, GROUP, i)
         record(group.rule, RULE).lr = group.lr if lr is None else lr
 
     job = record(handle.job, JOB)
@@ -201,8 +193,6 @@ def take_step(handle: Any, grads: Any, lr: float | None) -> tuple[int, float, fl
     status = 0 if handle.fault else call(handle.step, handle.job, False)
     if handle.fault or status:
         _raise(handle, status)
-    steps, rate = (
-        pointer(job.counter, np.int64)[0],
-        record(record(handle.groups, GROUP).rule, RULE).lr,
-    )
+    steps = pointer(job.counter, np.int64)[0]
+    rate = record(record(handle.groups, GROUP).rule, RULE).lr
     return steps, rate, job.grad_norm if job.needs_norm else None, not job.applied

@@ -4,31 +4,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.backends.spans import CLOCK, RULE
 from fastopt.formats.dtypes import MAX_STATES
 from fastopt.rules import Rule
 
 from .compiler import kernel
 from .element import SHARED, Element, average, condition, element_of, needs_conditioning
-from .native import add_in_any_order, inlined, pointer, record
-from .primitives import head, like, select
-from .records import (
-    CLOCK,
-    CONSTANTS_AT,
-    FRAME,
-    JOB,
-    PARAM,
-    ROW_STATE_AT,
-    RULE,
-    STAGES,
-    STATE,
-    STREAM,
-    STREAM_BYTES,
-)
+from .native import add_in_any_order, inlined, pointer
+from .primitives import head, like, record, select
+from .records import CONSTANTS_AT, FRAME, JOB, ROW_STATE_AT, SPAN, STAGES, STATE, STREAM
 
 
 @inlined
 def _state_values(frame: int, slot: int, real: Any) -> Any:
-    return pointer(record(frame + (STATE + slot) * STREAM_BYTES, STREAM).values, real)
+    return pointer(record(frame, STREAM, STATE + slot).values, real)
 
 
 @inlined
@@ -65,12 +54,12 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
     """The kernel does that much conditioning, and returns whether the guard held anything back."""
     element, by_row, windowed = element_of(rule, real), rule.walks_rows, rule.history_length > 0
     conditions, (_, clips, decays) = any(conditioning), conditioning
-    load, update, zero = element.load, element.update, real.type(0)
+    count, update, zero = element.constant_count, element.update, real.type(0)
     has0, has1, has2, has3 = (bool(element.element_slots >> i & 1) for i in range(MAX_STATES))
     row_slots = element.row_slots
 
     def loop(frame: int, weights_at: int, grads_at: int, n: int) -> int:
-        x, k = record(frame, FRAME), load(pointer(frame + CONSTANTS_AT, real))
+        x, k = record(frame, FRAME), head(pointer(frame + CONSTANTS_AT, real), count)
         weights, grads = pointer(weights_at, real), pointer(grads_at, real)
         s0, s1 = _state_values(frame, 0, real), _state_values(frame, 1, real)
         s2, s3 = _state_values(frame, 2, real), _state_values(frame, 3, real)
@@ -117,8 +106,8 @@ def preparation(element: Element, real: np.dtype) -> int:
     """The kernel fills the frame's constants for a parameter's next step."""
     prepare_constants = element.prepare
 
-    def prepare(frame: int, param: int, job_at: int) -> int:
-        x, p, job = record(frame, FRAME), record(param, PARAM), record(job_at, JOB)
+    def prepare(frame: int, span: int, job_at: int) -> int:
+        x, p, job = record(frame, FRAME), record(span, SPAN), record(job_at, JOB)
         r, k = record(p.rule, RULE), pointer(frame + CONSTANTS_AT, real)
         stages = record(x.stages, STAGES)
         prepare_constants(k, r, x.step, x.mu_product, job.factor, job.max_grad_value, stages.limit)
@@ -132,8 +121,8 @@ def preparation(element: Element, real: np.dtype) -> int:
 def product_advance(element: Element) -> int:
     product_after = element.product_after
 
-    def advance(param: int) -> int:
-        p = record(param, PARAM)
+    def advance(span: int) -> int:
+        p = record(span, SPAN)
         clock = record(p.clock, CLOCK)
         clock.mu_product = product_after(record(p.rule, RULE), clock.step + 1.0, clock.mu_product)
         return 0

@@ -1,23 +1,21 @@
 """What CPU kernels need beyond Numba's Python: raw memory, calls by address, atomics.
 
-Addresses are int64. So are the arguments and result of every function that is called by address.
+Addresses are int64. So are the arguments and result of every function that is called by address,
+to which a record is passed as its address.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import register_jitable
 
-from .primitives import F
+from .primitives import WORD, F, emit_address, on_words, primitive
 
-_WORD, _INT32, _BYTE, _VOID = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.VoidType()
-_ORDER = "seq_cst"
+_INT32, _BYTE, _VOID = ir.IntType(32), ir.IntType(8), ir.VoidType()
 INLINED: Any = {"error_model": "numpy", "forceinline": True, "_nrt": False}
-
-intrinsic: Any = extending.intrinsic  # whose stubs would have callers pass the typing context
 
 
 def inlined(function: F) -> F:
@@ -25,58 +23,14 @@ def inlined(function: F) -> F:
     return register_jitable(**INLINED)(function)
 
 
+def _instruction(typer: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A primitive on words that only compiled code calls. The decorated function emits it."""
+    return lambda emit: primitive(typer, on_words(emit))(emit)
+
+
 def _call_named(builder: Any, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [x.type for x in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-def _emit_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-
-@intrinsic
-def record(typing: Any, address: Any, dtype: Any) -> Any:
-    """The record of a structured dtype that lies at an address."""
-    return dtype.dtype(types.int64, dtype), _emit_address
-
-
-@intrinsic
-def pointer(typing: Any, address: Any, dtype: Any) -> Any:
-    return types.CPointer(dtype.dtype)(types.int64, dtype), _emit_address
-
-
-@intrinsic
-def address_of(typing: Any, item: Any) -> Any:
-    """Of a record."""
-    return types.int64(item), lambda context, builder, _, args: builder.ptrtoint(args[0], _WORD)
-
-
-@intrinsic(prefer_literal=True)
-def stack(typing: Any, nbytes: Any) -> Any:
-    """The address of a constant number of bytes, uninitialised and aligned to a cache line."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            memory = builder.alloca(ir.ArrayType(_BYTE, nbytes.literal_value))
-        memory.align = 64
-        return builder.ptrtoint(memory, _WORD)
-
-    return types.int64(nbytes), emit
-
-
-def _words(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    pairs = zip(cgutils.unpack_tuple(builder, values, len(kinds)), kinds, strict=True)
-    return [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
-
-
-@intrinsic
-def call(typing: Any, address: Any, *arguments: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = _words(context, builder, arguments, args[1])
-        function = ir.FunctionType(_WORD, [_WORD] * len(words))
-        return builder.call(builder.inttoptr(args[0], function.as_pointer()), words)
-
-    return types.int64(types.int64, types.StarArgTuple.from_types(arguments)), emit
 
 
 def libc(name: str, arity: int, result: Any = types.int32) -> Callable[..., int]:
@@ -84,71 +38,68 @@ def libc(name: str, arity: int, result: Any = types.int32) -> Callable[..., int]
     return types.ExternalFunction(name, result(*[types.int64] * arity))
 
 
-@intrinsic
-def add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
+@primitive(lambda address, dtype: types.CPointer(dtype.dtype), emit_address)
+def pointer(address: int, dtype: Any) -> Any:
+    """To the numbers at an address."""
+
+
+def _emit_stack(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    with builder.goto_entry_block():
+        memory = builder.alloca(ir.ArrayType(_BYTE, signature.args[0].literal_value))
+    memory.align = 64
+    return builder.ptrtoint(memory, WORD)
+
+
+@primitive(lambda nbytes: types.int64 if isinstance(nbytes, types.Literal) else None, _emit_stack)
+def stack(nbytes: int) -> Any:
+    """The address of a constant number of bytes, uninitialised and aligned to a cache line."""
+
+
+@primitive(lambda a, b: a, lambda context, builder, _, args: builder.fadd(*args, flags=["reassoc"]))
+def add_in_any_order(total: float, term: float) -> Any:
     """Lets a sum be vectorised. Its order is then fixed by the compiler, not by the threads."""
-    return total(total, total), lambda context, builder, _, args: builder.fadd(
-        *args, flags=["reassoc"]
-    )
 
 
-def _word_at(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, _WORD.as_pointer())
+@_instruction(lambda address, a, b=0, c=0, d=0, e=0, f=0: types.int64)
+def call(builder: Any, address: Any, *arguments: Any) -> Any:
+    function = ir.FunctionType(WORD, [WORD] * len(arguments))
+    return builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
 
 
-@intrinsic
-def atomic_load(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(_word_at(builder, args[0]), _ORDER, 8)
-
-    return types.int64(types.int64), emit
+@_instruction(lambda address: types.int64)
+def atomic_load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, WORD.as_pointer()), "seq_cst", 8)
 
 
-@intrinsic
-def atomic_add(typing: Any, address: Any, x: Any) -> Any:
+@_instruction(lambda address, x: types.int64)
+def atomic_add(builder: Any, address: Any, x: Any) -> Any:
     """Returns the word's old value."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", _word_at(builder, args[0]), args[1], _ORDER)
-
-    return types.int64(types.int64, types.int64), emit
+    return builder.atomic_rmw("add", builder.inttoptr(address, WORD.as_pointer()), x, "seq_cst")
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = builder.inttoptr(args[0], _BYTE.as_pointer())
-        for_writing, keep, data = _INT32(1), _INT32(3), _INT32(1)
-        _call_named(builder, "llvm.prefetch.p0", _VOID, line, for_writing, keep, data)
-
-    return types.none(types.int64), emit
+@_instruction(lambda address: types.none)
+def prefetch(builder: Any, address: Any) -> None:
+    line = builder.inttoptr(address, _BYTE.as_pointer())
+    for_writing, keep, data = _INT32(1), _INT32(3), _INT32(1)
+    _call_named(builder, "llvm.prefetch.p0", _VOID, line, for_writing, keep, data)
 
 
-def _swap_float_mode(builder: Any, mode: Any = None) -> Any:
-    """Sets `mode`, or else the kernels' own. On other processors than these two it does nothing."""
+@_instruction(lambda mode=0: types.int64)
+def set_float_mode(builder: Any, mode: Any = None) -> Any:
+    """Returns the old mode. On other processors than these two it does nothing.
+
+    With no `mode` it sets the kernels' own: round to nearest, mask exceptions, and flush subnormals
+    to zero, which would otherwise slow a step severalfold once moments have decayed.
+    """
     if builder.module.triple.startswith(("aarch64", "arm64")):
-        old = _call_named(builder, "llvm.aarch64.get.fpcr", _WORD)
-        _call_named(builder, "llvm.aarch64.set.fpcr", _VOID, mode or _WORD(1 << 24))
+        old = _call_named(builder, "llvm.aarch64.get.fpcr", WORD)
+        _call_named(builder, "llvm.aarch64.set.fpcr", _VOID, mode or WORD(1 << 24))
         return old
     if not builder.module.triple.startswith("x86_64"):
-        return _WORD(0)
+        return WORD(0)
     slot = cgutils.alloca_once(builder, _INT32)
     _call_named(builder, "llvm.x86.sse.stmxcsr", _VOID, slot)
-    old = builder.zext(builder.load(slot), _WORD)
-    builder.store(builder.trunc(mode or _WORD(0x9FC0), _INT32), slot)
+    old = builder.zext(builder.load(slot), WORD)
+    builder.store(builder.trunc(mode or WORD(0x9FC0), _INT32), slot)
     _call_named(builder, "llvm.x86.sse.ldmxcsr", _VOID, slot)
     return old
-
-
-@intrinsic
-def enter_kernel_mode(typing: Any) -> Any:
-    """Round to nearest, mask exceptions, and flush subnormals to zero, which would otherwise slow
-    a step severalfold once moments have decayed. Returns the mode to restore."""
-    return types.int64(), lambda context, builder, _, args: _swap_float_mode(builder)
-
-
-@intrinsic
-def restore_float_mode(typing: Any, mode: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, _, args: _swap_float_mode(
-        builder, args[0]
-    )

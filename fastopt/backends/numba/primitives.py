@@ -15,11 +15,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, register_jitable, type_callable
 
+from fastopt.arrays.memory import array_at
+
 F = TypeVar("F", bound=Callable[..., Any])
 Real = Any  # a float32 or a float64
-Emitter = Callable[[Any, ir.IRBuilder, Any, Any], ir.Value]
+Emitter = Callable[[Any, ir.IRBuilder, Any, Any], ir.Value | None]
 
 _FLOAT, _HALF, _INT16, _INT32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), ir.IntType(32)
+WORD = ir.IntType(64)
 
 
 def scalar(function: F) -> F:
@@ -38,12 +41,37 @@ def primitive(typer: Callable[..., Any], emit: Emitter) -> Callable[[F], F]:
     return register
 
 
+def as_words(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    """Integers as int64, and records as their addresses."""
+    return [
+        builder.ptrtoint(value, WORD)
+        if isinstance(kind, types.Record)
+        else context.cast(builder, value, kind, types.int64)
+        for value, kind in zip(values, kinds, strict=True)
+    ]
+
+
+def on_words(emit: Callable[..., Any]) -> Emitter:
+    """An emitter from a function of the builder and the arguments, `as_words`."""
+    return lambda context, builder, signature, args: emit(
+        builder, *as_words(context, builder, signature.args, args)
+    )
+
+
+def emit_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address, *index = as_words(context, builder, signature.args[::2], args[::2])
+    start = builder.inttoptr(address, context.get_value_type(signature.return_type))
+    return builder.gep(start, index) if index else start
+
+
+@primitive(lambda address, dtype, index=0: dtype.dtype, emit_address)
+def record(address: int, dtype: np.dtype, index: int = 0) -> Any:
+    """One of the records of a structured dtype that lie at an address. Its fields can be set."""
+    return array_at(int(address), (index + 1,), None, dtype)[index]
+
+
 def _convert(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return context.cast(builder, args[-1], signature.args[-1], signature.return_type)
-
-
-def _reinterpret(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
 @primitive(lambda x: types.int32, _convert)
@@ -68,7 +96,11 @@ def like(model: Real, x: Any) -> Real:
     return type(model)(x)
 
 
-@primitive(lambda x: types.int32 if x == types.float32 else None, _reinterpret)
+def _emit_bits_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(args[0], _INT32)
+
+
+@primitive(lambda x: types.int32 if x == types.float32 else None, _emit_bits_of)
 def bits_of(x: Real) -> int:
     return int(np.float32(x).view(np.int32))
 
@@ -84,9 +116,8 @@ def float_of(bits: int) -> Real:
 
 
 def _emit_select(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    a, b = (
-        context.cast(builder, args[i], signature.args[i], signature.return_type) for i in (1, 2)
-    )
+    kind = signature.return_type
+    a, b = (context.cast(builder, args[i], signature.args[i], kind) for i in (1, 2))
     return builder.select(args[0], a, b)
 
 

@@ -7,31 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from fastopt.backends.spans import CLOCK
+from fastopt.formats.dtypes import BLOCK
+
+from . import records
 from .formats import even_noise, noise_key, state_phase, weight_phase
-from .native import address_of, call, inlined, libc, pointer, prefetch, record, stack
-from .records import (
-    CLOCK,
-    COPY,
-    DETAILS,
-    FRAME,
-    FRAME_BYTES,
-    GRAD,
-    JOB,
-    PARAM,
-    ROW_STATE_AT,
-    STAGES,
-    STATE,
-    STREAM,
-    STREAM_BYTES,
-    STREAMS,
-    TASK,
-    TILE,
-    TILE_BYTES,
-    WEIGHTS,
-)
+from .native import call, inlined, libc, pointer, prefetch, stack
+from .primitives import record
+from .records import COPY, FRAME, GRAD, JOB, SPAN, STAGES, STATE, STREAM, TASK, WEIGHTS
+
+TILE = 4 * BLOCK  # elements that are decoded at a time: few enough to stay in the first cache level
+TILE_BYTES = 8 * TILE + 5 * 64  # the extra lines keep tiles out of each other's cache sets
+FRAME_BYTES = -(-FRAME.itemsize // 64) * 64
 
 # After the frame come the streams' tiles, and these.
-_SUMS, _CONDITIONED, _SCRATCH = range(STREAMS, STREAMS + 3)
+_SUMS, _CONDITIONED, _SCRATCH = range(records.STREAMS, records.STREAMS + 3)
 WORKSPACE_BYTES = FRAME_BYTES + (_SCRATCH + 1) * TILE_BYTES
 
 NORM_CHUNK = 2048  # squares are summed in chunks, counted from each parameter's start
@@ -49,7 +39,7 @@ def _tile(frame: int, index: int) -> int:
 
 @inlined
 def _stream(frame: int, index: int) -> Any:
-    return record(frame + index * STREAM_BYTES, STREAM)
+    return record(frame, STREAM, index)
 
 
 @inlined
@@ -63,7 +53,7 @@ def _open(frame: int, stages: Any, index: int, data: int, side: int) -> Any:
 @inlined
 def _read(s: Any, at: int, n: int) -> int:
     if s.decode:
-        call(s.decode, address_of(s), at, n)
+        call(s.decode, s, at, n)
     s.values = s.tile if s.decode else s.data + at * s.item_size
     return s.values
 
@@ -71,24 +61,22 @@ def _read(s: Any, at: int, n: int) -> int:
 @inlined
 def _write(s: Any, at: int, n: int) -> None:
     if s.encode:
-        call(s.encode, address_of(s), at, n)
+        call(s.encode, s, at, n)
 
 
 @inlined
-def _next_duplicate(details: Any, position: int) -> int:
+def _next_duplicate(p: Any, position: int) -> int:
     """The next position of the same row, or 0."""
-    return pointer(details.next, np.int32)[position] if details.next else 0
+    return pointer(p.next, np.int32)[position] if p.next else 0
 
 
 @inlined
-def _read_gradient(
-    frame: int, details: Any, add: int, position: int, width: int, column: int, n: int
-) -> int:
+def _read_gradient(frame: int, p: Any, add: int, position: int, column: int, n: int) -> int:
     """Part of the gradient's row at `position`, with its duplicates added in order."""
     s, sums, is_first = _stream(frame, GRAD), _tile(frame, _SUMS), True
     while True:
-        values = _read(s, position * width + column, n)
-        position = _next_duplicate(details, position)
+        values = _read(s, position * p.row_width + column, n)
+        position = _next_duplicate(p, position)
         if is_first and not position:
             return values
         call(add, sums, values, n, is_first)
@@ -98,13 +86,11 @@ def _read_gradient(
 
 
 @inlined
-def _zero_gradient(
-    frame: int, details: Any, position: int, width: int, column: int, n: int
-) -> None:
+def _zero_gradient(frame: int, p: Any, position: int, column: int, n: int) -> None:
     s = _stream(frame, GRAD)
     while True:
-        memset(s.data + (position * width + column) * s.item_size, 0, n * s.item_size)
-        position = _next_duplicate(details, position)
+        memset(s.data + (position * p.row_width + column) * s.item_size, 0, n * s.item_size)
+        position = _next_duplicate(p, position)
         if not position:
             return
 
@@ -128,11 +114,11 @@ def _sum_of_squares(squares: int, values: int, n: int, factor: float) -> float:
 @inlined
 def _prepare(frame: int, job: Any, p: Any, stages: Any) -> None:
     x, clock = record(frame, FRAME), record(p.clock, CLOCK)
-    same_code = x.rule == p.rule and x.stages == address_of(stages)
+    same_code = x.rule == p.rule and x.stages == p.stages
     if not (same_code and x.step == clock.step and x.mu_product == clock.mu_product):
-        x.rule, x.stages = p.rule, address_of(stages)
+        x.rule, x.stages = p.rule, p.stages
         x.step, x.mu_product = clock.step, clock.mu_product
-        call(stages.prepare, frame, address_of(p), address_of(job))
+        call(stages.prepare, frame, p, job)
     x.scratch, x.planes = _tile(frame, _SCRATCH), stages.planes
     x.plane_size = p.size * stages.real_size
 
@@ -167,20 +153,20 @@ def _prefetch_row(frame: int, p: Any, stages: Any, row: int) -> None:
 
 
 @inlined
-def _reduce_row(frame: int, p: Any, details: Any, position: int, row: int, stride: int) -> None:
+def _reduce_row(frame: int, p: Any, position: int, row: int, stride: int) -> None:
     """Give the frame the row's mean g², and the row's state as it is before the step."""
-    x, stages, width = record(frame, FRAME), record(details.stages, STAGES), p.row_width
+    x, stages, width = record(frame, FRAME), record(p.stages, STAGES), p.row_width
     total, column = 0.0, 0
     while column < width:
         n = min(stride, width - column)
-        g = _read_gradient(frame, details, stages.add, position, width, column, n)
+        g = _read_gradient(frame, p, stages.add, position, column, n)
         w = _read(_stream(frame, WEIGHTS), row * width + column, n) if x.conditioned else 0
         total += _sum_of_squares(stages.squares, _conditioned(frame, stages, g, w, n), n, 1.0)
         column += n
     x.row_mean = total / width
     for slot in range(stages.state_count):
         if stages.row_slots >> slot & 1:
-            old, copy = _read(_stream(frame, STATE + slot), row, 1), frame + ROW_STATE_AT
+            old, copy = _read(_stream(frame, STATE + slot), row, 1), frame + records.ROW_STATE_AT
             if stages.real_size == 8:
                 pointer(copy, np.float64)[slot] = pointer(old, np.float64)[0]
             else:
@@ -210,62 +196,56 @@ def _update_tile(frame: int, p: Any, stages: Any, g: int, at: int, n: int) -> in
     return held
 
 
-def update(
-    frame: int, job_at: int, task_at: int, param: int, details_at: int, begin: int, end: int
-) -> int:
+def update(frame: int, job_at: int, task_at: int, span: int, begin: int, end: int) -> int:
     """Returns whether the guard held any element back. The range is of elements, or of rows where
     the gradient is sparse or the rule walks rows."""
-    job, p, details = record(job_at, JOB), record(param, PARAM), record(details_at, DETAILS)
-    stages = record(details.stages, STAGES)
+    job, p = record(job_at, JOB), record(span, SPAN)
+    stages = record(p.stages, STAGES)
     _prepare(frame, job, p, stages)
-    has_extras = p.ema or p.copy or job.zero_grads
-    in_place = stages.is_wide and not (
-        has_extras or stages.planes or record(frame, FRAME).conditioned
-    )
+    has_extras = p.ema or p.copy or job.zero_grads or record(frame, FRAME).conditioned
+    in_place = stages.is_wide and not (has_extras or stages.planes)
 
     # A dense range is some columns of a single row.
     in_rows, width = p.sparse or stages.by_row != 0, p.row_width
     first_row, end_row = (begin, end) if in_rows else (0, 1)
     first_column, end_column = (0, width) if in_rows else (begin, end)
-    rows, first, held = pointer(p.rows, np.int64), pointer(details.first, np.int32), 0
+    rows, first, held = pointer(p.rows, np.int64), pointer(p.first, np.int32), 0
     for i in range(first_row, end_row):
         position = first[i] if p.sparse else i
         row = rows[position] if p.sparse else i
-        if p.sparse and i + _ROWS_AHEAD < details.distinct:
+        if p.sparse and i + _ROWS_AHEAD < p.distinct:
             _prefetch_row(frame, p, stages, rows[first[i + _ROWS_AHEAD]])
-        stride = end_column if in_place and not _next_duplicate(details, position) else TILE
+        stride = end_column if in_place and not _next_duplicate(p, position) else TILE
         if stages.by_row:
-            _reduce_row(frame, p, details, position, row, stride)
+            _reduce_row(frame, p, position, row, stride)
         column = first_column
         while column < end_column:
             at, n = row * width + column, min(stride, end_column - column)
             if n > _ALIGN_FROM:  # stop at a cache line first, so that no vector straddles two
                 n = (-(p.weights + at * stages.real_size) & 63) // stages.real_size or n
-            g = _read_gradient(frame, details, stages.add, position, width, column, n)
+            g = _read_gradient(frame, p, stages.add, position, column, n)
             held |= _update_tile(frame, p, stages, g, at, n)
             if job.zero_grads:
-                _zero_gradient(frame, details, position, width, column, n)
+                _zero_gradient(frame, p, position, column, n)
             column += n
     return held
 
 
-def measure(
-    frame: int, job_at: int, task_at: int, param: int, details_at: int, begin: int, end: int
-) -> int:
+def measure(frame: int, job_at: int, task_at: int, span: int, begin: int, end: int) -> int:
     """Adds to the task's sum of squares. The range is of elements, or of sparse rows."""
-    task, p, details = record(task_at, TASK), record(param, PARAM), record(details_at, DETAILS)
-    stages = record(details.stages, STAGES)
+    task, p = record(task_at, TASK), record(span, SPAN)
+    stages = record(p.stages, STAGES)
     s = _open(frame, stages, GRAD, p.grad, 0)
     s.decode, width = stages.measure_decode, p.row_width
     first_row, end_row = (begin, end) if p.sparse else (0, 1)
     first_column, end_column = (0, width) if p.sparse else (begin, end)
     for i in range(first_row, end_row):
-        position = pointer(details.first, np.int32)[i] if p.sparse else 0
-        stride = TILE if s.decode or _next_duplicate(details, position) else NORM_CHUNK
+        position = pointer(p.first, np.int32)[i] if p.sparse else 0
+        stride = TILE if s.decode or _next_duplicate(p, position) else NORM_CHUNK
         column = first_column
         while column < end_column:
             n = min(stride, end_column - column)
-            g = _read_gradient(frame, details, stages.measure_add, position, width, column, n)
+            g = _read_gradient(frame, p, stages.measure_add, position, column, n)
             total = _sum_of_squares(stages.measure_squares, g, n, 1.0)
             if s.item_size == 8 and total < 1 / RESCALE:
                 task.tiny += _sum_of_squares(stages.measure_squares, g, n, RESCALE)

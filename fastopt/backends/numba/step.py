@@ -11,21 +11,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from fastopt.backends.spans import CLOCK
+
 from .element import verdict
-from .native import (
-    address_of,
-    call,
-    enter_kernel_mode,
-    inlined,
-    libc,
-    pointer,
-    record,
-    restore_float_mode,
-)
-from .primitives import sqrt, u64
-from .records import CLOCK, GRAD, JOB, NONFINITE_GRADIENT, OK, OUT_OF_MEMORY, STAGES
+from .native import call, inlined, libc, pointer, set_float_mode
+from .primitives import record, sqrt, u64
+from .records import GRAD, JOB, NONFINITE_GRADIENT, OK, OUT_OF_MEMORY, SPAN, STAGES
 from .runs import RESCALE, memset
-from .tasks import details_at, param_at
 
 _malloc, _free = libc("malloc", 1, types.int64), libc("free", 1, types.none)
 
@@ -45,12 +37,12 @@ def _table_bits(rows: int) -> int:
 
 
 @inlined
-def _chain_duplicates(p: Any, details: Any, table_at: int) -> None:
+def _chain_duplicates(p: Any, table_at: int) -> None:
     bits, distinct = _table_bits(p.row_count), 0
     memset(table_at, -1, 4 << bits)
-    memset(details.next, 0, 4 * p.row_count)
+    memset(p.next, 0, 4 * p.row_count)
     rows, table = pointer(p.rows, np.int64), pointer(table_at, np.int32)
-    first, following = pointer(details.first, np.int32), pointer(details.next, np.int32)
+    first, following = pointer(p.first, np.int32), pointer(p.next, np.int32)
     for position in range(p.row_count):
         row = rows[position]
         slot = np.int64(u64(row) * u64(0x9E3779B97F4A7C15) >> u64(64 - bits))
@@ -62,31 +54,31 @@ def _chain_duplicates(p: Any, details: Any, table_at: int) -> None:
         else:
             following[table[slot]] = position
         table[slot] = position  # the end of this row's chain
-    details.distinct = distinct
+    p.distinct = distinct
 
 
 def find_rows(job_at: int) -> int:
     """Find the duplicates among sparse rows. Returns memory to free, or 0 if it got none."""
     job, total, most = record(job_at, JOB), 0, 0
     for i in range(job.count):
-        p = param_at(job, i)
+        p = record(job.spans, SPAN, i)
         if _has_rows(p):
             total, most = total + p.row_count, max(most, p.row_count)
     table_bytes = 4 << _table_bits(most)
     memory = _malloc(table_bytes + 8 * total) if most < 2**31 else 0
     positions = memory + table_bytes
     for i in range(job.count if memory else 0):
-        p, details = param_at(job, i), details_at(job, i)
+        p = record(job.spans, SPAN, i)
         if _has_rows(p):
-            details.first, details.next = positions, positions + 4 * p.row_count
+            p.first, p.next = positions, positions + 4 * p.row_count
             positions += 8 * p.row_count
-            _chain_duplicates(p, details, memory)
+            _chain_duplicates(p, memory)
     return memory
 
 
 @inlined
 def _norm(job: Any, begin: int, end: int) -> float:
-    call(job.run_pass, address_of(job), begin, end, job.measure)
+    call(job.run_pass, job, begin, end, job.measure)
     if job.huge != 0:
         return sqrt(job.huge + job.ordinary / RESCALE / RESCALE) * RESCALE
     if job.ordinary != 0:
@@ -110,21 +102,22 @@ def _find_culprit(job: Any) -> int:
 @inlined
 def _zero_gradients(job: Any) -> None:
     for i in range(job.count):
-        p, stages = param_at(job, i), record(details_at(job, i).stages, STAGES)
+        p = record(job.spans, SPAN, i)
         if p.grad and p.size > 0:
             length = p.row_count * p.row_width if p.sparse else p.size
-            memset(p.grad, 0, length * stages.item_size[GRAD])
+            memset(p.grad, 0, length * record(p.stages, STAGES).item_size[GRAD])
 
 
 @inlined
 def _advance_clocks(job: Any) -> None:
     for i in range(job.count):
-        p, stages = param_at(job, i), record(details_at(job, i).stages, STAGES)
+        p = record(job.spans, SPAN, i)
         if p.grad:
+            stages = record(p.stages, STAGES)
             if stages.advance:
-                call(stages.advance, address_of(p))
+                call(stages.advance, p)
             record(p.clock, CLOCK).step += 1
-    if job.counter:
+    if job.counted:
         pointer(job.counter, np.int64)[0] += 1
 
 
@@ -136,27 +129,12 @@ def _norm_pass(job: Any) -> bool:
         return True
     norm = sqrt(job.squared_norm) if job.has_squared_norm else _norm(job, 0, job.count)
     job.grad_norm = norm / job.grad_scale
-    accepted, job.factor = verdict(
-        job.grad_norm, job.grad_scale, job.max_grad_norm, job.max_grad_value, job.norm_limit
-    )
+    accepted, job.factor = verdict(job.grad_norm, job.grad_scale, job)
     if not accepted and not job.skip_nonfinite:
         job.culprit, job.status = _find_culprit(job), NONFINITE_GRADIENT
     elif not accepted and job.zero_grads:
         _zero_gradients(job)
     return accepted
-
-
-@inlined
-def _update_pass(job: Any) -> bool:
-    call(job.run_pass, address_of(job), 0, job.count, job.update)
-    job.status = OK if job.culprit < 0 else NONFINITE_GRADIENT
-    return True
-
-
-@inlined
-def _passes(job: Any) -> bool:
-    """Each returns whether the step goes on."""
-    return _norm_pass(job) and _update_pass(job)
 
 
 def step(job_at: int, only_measure: int) -> int:
@@ -166,13 +144,15 @@ def step(job_at: int, only_measure: int) -> int:
     rows = call(job.find_rows, job_at) if job.find_rows else 0
     if job.find_rows and not rows:
         return OUT_OF_MEMORY
-    job.host_mode = enter_kernel_mode()
+    job.host_mode = set_float_mode()
     if only_measure:
         call(job.run_pass, job_at, 0, job.count, job.measure)
         job.measured = job.ordinary + job.tiny / RESCALE / RESCALE + job.huge * RESCALE * RESCALE
-    elif _passes(job):
+    elif _norm_pass(job):
+        call(job.run_pass, job, 0, job.count, job.update)
+        job.status = OK if job.culprit < 0 else NONFINITE_GRADIENT
         _advance_clocks(job)
         job.applied = True
-    restore_float_mode(job.host_mode)
+    set_float_mode(job.host_mode)
     _free(rows)
     return job.status

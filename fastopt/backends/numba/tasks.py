@@ -1,77 +1,39 @@
 """A pass visits every gradient once, cut into tasks that threads share.
 
-It calls `visit(frame, job, task, param, details, begin, end)` on each task's slice of each span. A
+It calls `visit(frame, job, task, span, begin, end)` on each task's slice of each span. A
 reduction's tasks depend on the parameters' sizes alone, so sums taken per task are the same for any
 number of threads.
 """
 
 from typing import Any
 
-from .native import (
-    address_of,
-    atomic_add,
-    atomic_load,
-    call,
-    enter_kernel_mode,
-    inlined,
-    record,
-    restore_float_mode,
-    stack,
-)
-from .primitives import i32
-from .records import (
-    DETAILS,
-    DETAILS_BYTES,
-    FRAME,
-    JOB,
-    MAX_TASKS,
-    PARAM,
-    PARAM_BYTES,
-    STAGES,
-    TASK,
-    TASK_BYTES,
-    offset_of,
-)
+from .native import atomic_add, atomic_load, call, inlined, set_float_mode, stack
+from .primitives import i32, record
+from .records import FRAME, JOB, MAX_TASKS, SPAN, STAGES, TASK
 from .runs import NORM_CHUNK, WORKSPACE_BYTES
 
 _TASK_COST = 8192  # the least work worth a task, in dense elements
 _THREAD_TASKS = 2  # the fewest tasks worth waking a thread for
 _UPDATE_TASKS = 16  # per thread: enough to even out their speeds
 _SPARSE_ROW_COST = 128  # a cache miss, beyond the row's own elements
-_NEXT_AT = offset_of(TASK, "next")
-
-
-@inlined
-def param_at(job: Any, index: int) -> Any:
-    return record(job.params + index * PARAM_BYTES, PARAM)
-
-
-@inlined
-def details_at(job: Any, index: int) -> Any:
-    return record(job.details + index * DETAILS_BYTES, DETAILS)
-
-
-@inlined
-def _task_at(job: Any, index: int) -> Any:
-    return record(job.tasks + index * TASK_BYTES, TASK)
 
 
 @inlined
 def _extent(job: Any, index: int) -> tuple[int, int, int]:
     """A span's length in elements or rows, the multiples at which it may be cut, and their cost."""
-    p, details = param_at(job, index), details_at(job, index)
+    p = record(job.spans, SPAN, index)
     if not p.grad or p.size == 0:
         return 0, 1, 1
     if p.sparse:
-        return details.distinct, 1, p.row_width + _SPARSE_ROW_COST
-    if job.visit == job.update and record(details.stages, STAGES).by_row:
+        return p.distinct, 1, p.row_width + _SPARSE_ROW_COST
+    if job.visit == job.update and record(p.stages, STAGES).by_row:
         return p.size // p.row_width, 1, p.row_width
     return p.size, NORM_CHUNK, 1
 
 
 @inlined
 def _start_task(job: Any, index: int, span: int, at: int) -> None:
-    task = _task_at(job, index)
+    task = record(job.tasks, TASK, index)
     task.span, task.at, task.culprit = span, at, -1
     task.tiny = task.ordinary = task.huge = 0.0
 
@@ -98,15 +60,13 @@ def _cut_into_tasks(job: Any, begin: int, end: int) -> tuple[int, int]:
 
 
 @inlined
-def _run_task(frame: int, job_at: int, index: int) -> None:
-    job = record(job_at, JOB)
-    task, following = _task_at(job, index), _task_at(job, index + 1)
+def _run_task(frame: int, job: Any, index: int) -> None:
+    task, following = record(job.tasks, TASK, index), record(job.tasks, TASK, index + 1)
     for i in range(task.span, following.span + (following.at > 0)):
         begin = task.at if i == task.span else 0
         end = following.at if i == following.span else _extent(job, i)[0]
-        param, details = job.params + i * PARAM_BYTES, job.details + i * DETAILS_BYTES
         if begin != end:
-            is_bad = call(job.visit, frame, job_at, address_of(task), param, details, begin, end)
+            is_bad = call(job.visit, frame, job, task, record(job.spans, SPAN, i), begin, end)
             if is_bad and task.culprit < 0:
                 task.culprit = i
 
@@ -116,15 +76,14 @@ def work(job_at: int, thread: int) -> int:
     at every step, and then helps the others."""
     job, frame = record(job_at, JOB), stack(WORKSPACE_BYTES)
     record(frame, FRAME).rule = 0
-    host = enter_kernel_mode()
+    host = set_float_mode()
     for i in range(job.team):
-        share = job.tasks + (MAX_TASKS + 1 + (i32(thread) + i) % job.team) * TASK_BYTES
-        end = record(share, TASK).end
-        while atomic_load(share + _NEXT_AT) < end:
-            index = atomic_add(share + _NEXT_AT, 1)
-            if index < end:
-                _run_task(frame, job_at, index)
-    restore_float_mode(host)
+        share = record(job.tasks, TASK, MAX_TASKS + 1 + (i32(thread) + i) % job.team)
+        while atomic_load(share) < share.end:
+            index = atomic_add(share, 1)
+            if index < share.end:
+                _run_task(frame, job, index)
+    set_float_mode(host)
     return 0
 
 
@@ -135,19 +94,19 @@ def run_pass(job_at: int, begin: int, end: int, visit: int) -> int:
     tasks, cost = _cut_into_tasks(job, begin, end)
     job.team = max(min(job.threads, tasks // _THREAD_TASKS, cost // job.thread_cost), 1)
     for i in range(job.team):
-        share = _task_at(job, MAX_TASKS + 1 + i)
+        share = record(job.tasks, TASK, MAX_TASKS + 1 + i)
         share.next, share.end = tasks * i // job.team, tasks * (i + 1) // job.team
     if job.team == 1:
         call(job.work, job_at, 0)
     else:
         # Threads that the host starts in here inherit the float mode, so it must be the host's.
-        own = restore_float_mode(job.host_mode)
+        own = set_float_mode(job.host_mode)
         call(job.parallel_for, job.parallel_context, job.work, job_at, job.team)
-        restore_float_mode(own)
+        set_float_mode(own)
 
     job.tiny = job.ordinary = job.huge = 0.0
     for i in range(tasks):
-        task = _task_at(job, i)
+        task = record(job.tasks, TASK, i)
         job.tiny += task.tiny
         job.ordinary += task.ordinary
         job.huge += task.huge

@@ -37,7 +37,7 @@ class Piece:
 
     span: Span
     elements: slice | np.ndarray
-    rows: slice | np.ndarray | None = None
+    rows: slice | np.ndarray  # for state that has one value for each
     gradient_rows: np.ndarray | None = None  # sparse: positions in the gradient, row by row
     repeats: np.ndarray | None = None  # sparse: how many of those positions each row has
 
@@ -57,12 +57,6 @@ class Piece:
         planes = np.arange(self.span.group.rule.history_length)
         return planes[:, None] * self.span.weights.size + self.indices
 
-    @property
-    def _gradient_elements(self) -> slice | np.ndarray:
-        if self.gradient_rows is None:
-            return self.elements
-        return _elements_of(self.gradient_rows, self.span.row_width)
-
     def _shaped(self, flat: np.ndarray) -> np.ndarray:
         return flat.reshape(-1, self.span.row_width) if self.span.group.rule.walks_rows else flat
 
@@ -70,7 +64,9 @@ class Piece:
         return self._shaped(_take(array, self.elements).astype(np.float64))
 
     def stored_gradient(self) -> np.ndarray:
-        return _take(self.span.grad, self._gradient_elements).astype(np.float64)
+        rows = self.gradient_rows
+        elements = self.elements if rows is None else _elements_of(rows, self.span.row_width)
+        return _take(self.span.grad, elements).astype(np.float64)
 
     def merge(self, stored: np.ndarray) -> np.ndarray:
         """Sum duplicate rows."""
@@ -120,9 +116,8 @@ class Piece:
         for slot, (name, signed, _, _, per, *_) in enumerate(rule.states):
             array, new = state[name], values[name].ravel()
             if array.dtype == INT8_CODES:
-                new, state[scale_name(name)][self._blocks] = int8.encode(
-                    new, signed, noise(slot, shared=True)
-                )
+                new, scales = int8.encode(new, signed, noise(slot, shared=True))
+                state[scale_name(name)][self._blocks] = scales
             elif array.dtype == BFLOAT16:
                 new = rounding.round_to(BFLOAT16, new, noise(slot))
             array[self.rows if per == "row" else self.elements] = new
@@ -136,19 +131,16 @@ class Pieces:
     """The pieces of a span that its gradient touches."""
 
     def __init__(self, span: Span, size: int = PIECE) -> None:
-        self._span = span
+        by_rows = span.rows is not None or span.group.rule.walks_rows
+        self._span, self._width = span, max(span.row_width, 1) if by_rows else 1
+        self._length, self._stride = span.weights.size // self._width, math.ceil(size / self._width)
         if span.grad is None or span.weights.size == 0:
-            self._length, self._stride = 0, 1
+            self._length = 0
         elif span.rows is not None:
             self._positions = np.argsort(span.rows, kind="stable")
             self._rows, self._repeats = np.unique(span.rows, return_counts=True)
             self._starts = np.concatenate([[0], np.cumsum(self._repeats)])
-            self._length, self._stride = self._rows.size, math.ceil(size / span.row_width)
-        elif span.group.rule.walks_rows:
-            self._length = span.weights.size // span.row_width
-            self._stride = math.ceil(size / span.row_width)
-        else:
-            self._length, self._stride = span.weights.size, size
+            self._length = self._rows.size
 
     def __len__(self) -> int:
         return math.ceil(self._length / self._stride)
@@ -157,14 +149,10 @@ class Pieces:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, number: int) -> Piece:
-        span, width = self._span, self._span.row_width
+        span, width = self._span, self._width
         start, stop = number * self._stride, min((number + 1) * self._stride, self._length)
         if span.rows is not None:
-            rows = self._rows[start:stop]
+            rows, repeats = self._rows[start:stop], self._repeats[start:stop]
             positions = self._positions[self._starts[start] : self._starts[stop]]
-            return Piece(
-                span, _elements_of(rows, width), rows, positions, self._repeats[start:stop]
-            )
-        if span.group.rule.walks_rows:
-            return Piece(span, slice(start * width, stop * width), slice(start, stop))
-        return Piece(span, slice(start, stop))
+            return Piece(span, _elements_of(rows, width), rows, positions, repeats)
+        return Piece(span, slice(start * width, stop * width), slice(start, stop))

@@ -14,6 +14,10 @@ from .pieces import Pieces
 from .step import advance, average, clip_factor, gradient_norm, guard, is_refused
 
 
+def describe() -> str:
+    return "the float64 reference"
+
+
 class Plan(plan.Plan):
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:
         self._spans, self._counter = spans, counter

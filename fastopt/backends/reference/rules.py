@@ -26,15 +26,12 @@ class Step:
     mu_product: Any
     smallest: float  # the smallest normal number of the kernels' arithmetic
 
-    def eps_under_root(self, eps: float) -> float:
-        return max(eps, self.smallest)
-
     def eps_beside_root(self, eps: float) -> float:
         return max(eps, self.smallest**0.5)
 
     def root(self, x: Any, eps: float, inside: bool = False) -> Any:
         if inside:
-            return np.sqrt(x + self.eps_under_root(eps))
+            return np.sqrt(x + max(eps, self.smallest))
         return np.sqrt(x) + self.eps_beside_root(eps)
 
     def average(self, name: str, beta: float, sample: Any) -> Any:

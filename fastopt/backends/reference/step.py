@@ -92,9 +92,8 @@ def advance(
 def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, np.ndarray]:
     """For each array, the elements that must keep their old values."""
     limit, rule = value_limit(span), span.group.rule
-    bad = {
-        name: ~(np.abs(new[name]) < limit) for name in ("weights", *(s.name for s in rule.states))
-    }
+    names = "weights", *(state.name for state in rule.states)
+    bad = {name: ~(np.abs(new[name]) < limit) for name in names}
     held = ~np.isfinite(grad) | (bad.pop("weights") & (np.abs(old["weights"]) < limit))
     if rule.weight_decay and not rule.decoupled_weight_decay:  # which adds the weight to g
         held = held | ~np.isfinite(old["weights"])

@@ -45,9 +45,9 @@ def test_float32_loops_are_packed_and_have_no_doubles(rule):
 def test_every_format_and_extra_is_packed():
     for storage in FORMATS.values():
         train(PLAIN["Adam"], storage, 9, steps=1, backend="numba", ema_decay=0.5)
-    stages = ("decode", "encode", "join", "split", "condition", "average", "add", "squares")
+    stages = ("decode", "encode", ".*joined", ".*split", "condition", "average", "add", "squares")
     for stage in stages:
-        kernels = {name: x for name, x in compiler.compiled.items() if name.startswith(stage)}
+        kernels = {name: x for name, x in compiler.compiled.items() if re.match(stage, name)}
         assert kernels
         for name, kernel in kernels.items():
             assert re.search(r"(load|store) <\d+ x", code_at(kernel.address)), name

@@ -1,14 +1,14 @@
 """A view of device memory. NumPy does the arithmetic of shapes and strides, and reads nothing."""
 
 import sys
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .driver import DEFAULT_STREAM
+from fastopt.arrays.memory import array_at
 
-NOWHERE = 256  # the address of an empty array, since 0 stands for one that is absent
+from .driver import DEFAULT_STREAM
 
 
 class Footprint(np.ndarray):
@@ -23,14 +23,7 @@ class Footprint(np.ndarray):
 def footprint_at(
     address: int, shape: Any, strides: Any, dtype: np.dtype, readonly: bool = False
 ) -> Footprint:
-    interface = {
-        "version": 3,
-        "data": (address if all(shape) else NOWHERE, readonly),
-        "shape": tuple(shape),
-        "strides": None if strides is None else tuple(strides),
-        "typestr": f"|V{dtype.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype, Footprint)
+    return array_at(address, shape, strides, dtype, readonly).view(Footprint)
 
 
 class Allocation:
@@ -46,6 +39,7 @@ class Allocation:
             self._release(self._address, self.shared)
 
 
+@dataclass(slots=True, eq=False)
 class DeviceArray:
     """Other libraries take it without a copy: `torch.as_tensor(x)`, `cupy.asarray(x)`.
 
@@ -54,18 +48,11 @@ class DeviceArray:
     waiting for that stream, so that fastopt must keep the owner alive until its own work is done.
     """
 
-    __slots__ = ("borrowed", "footprint", "memory", "owner", "stream")
-
-    def __init__(
-        self,
-        footprint: np.ndarray,
-        memory: Any,
-        owner: Any,
-        stream: int | None = None,
-        borrowed: bool = False,
-    ) -> None:
-        self.footprint, self.memory, self.owner = footprint, memory, owner
-        self.stream, self.borrowed = stream, borrowed
+    footprint: np.ndarray
+    memory: Any
+    owner: Any
+    stream: int | None = None
+    borrowed: bool = False
 
     shape = property(lambda self: self.footprint.shape)
     strides = property(lambda self: self.footprint.strides)
@@ -96,9 +83,8 @@ class DeviceArray:
     def __getitem__(self, index: Any) -> "DeviceArray":
         parts = index if isinstance(index, tuple) else (index,)
         for part in parts:
-            if isinstance(part, bool) or not (
-                part is ... or isinstance(part, int | np.integer | slice)
-            ):
+            is_basic = part is ... or isinstance(part, int | np.integer | slice)
+            if isinstance(part, bool) or not is_basic:
                 raise TypeError(f"a device array takes only integers and slices, not {part!r}")
         # With an ellipsis, NumPy gives a view even of one element.
         return self.viewed_as(self.footprint[parts if ... in parts else (*parts, ...)])

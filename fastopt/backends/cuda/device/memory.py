@@ -11,6 +11,7 @@ import numpy as np
 
 from fastopt.arrays.layout import is_flat_in, memory_order
 from fastopt.arrays.memory import Array
+from fastopt.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 from .array import Allocation, DeviceArray, footprint_at
 from .driver import Driver
@@ -108,9 +109,9 @@ class DeviceMemory:
                 self.queue.upload(view.address, walked.ctypes.data, walked.nbytes)
 
     def _can_copy(self, target: DeviceArray, source: DeviceArray) -> bool:
-        from fastopt.backends.cuda.copy import can_copy
-
-        return source.memory is self and can_copy(target.dtype, source.dtype)
+        is_same = target.dtype == source.dtype and target.dtype.itemsize in (1, 2, 4, 8)
+        widens = target.dtype == FLOAT32 and source.dtype in (FLOAT16, BFLOAT16)
+        return source.memory is self and (is_same or widens)
 
     def _copy(
         self,

@@ -37,11 +37,10 @@ class SimulatedDriver(Driver):
         self.allocations[buffer.ctypes.data] = buffer
         return buffer.ctypes.data
 
+    allocate_pinned = allocate
+
     def free(self, address: int, stream: int) -> None:
         self.allocations.pop(address).fill(0xFF)
-
-    def allocate_pinned(self, nbytes: int) -> int:
-        return self.allocate(nbytes)
 
     def zero(self, address: int, nbytes: int, stream: int) -> None:
         ctypes.memset(address, 0, nbytes)
