@@ -53,10 +53,8 @@ class Bounded(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "Bounded":
         if function is np.stack:
-            parts = args[0]
-            return Bounded(
-                np.stack([x.value for x in parts]), np.stack([x.radius for x in parts]), self.dtype
-            )
+            values, radii, _ = _unpack(args[0])
+            return Bounded(np.stack(values), np.stack(radii), self.dtype)
         if function is np.where:
             (condition, a, b), (doubt, ra, rb), narrowest = _unpack(args)
             either = np.nan_to_num(np.abs(a - b) + ra + rb, nan=np.inf, posinf=np.inf)
@@ -64,11 +62,8 @@ class Bounded(NDArrayOperatorsMixin):
             return Bounded(np.where(condition, a, b), radius, narrowest.dtype)
         if function is not np.mean:
             return NotImplemented
-        terms = self.value.shape[-1]
-        value, radius, size = (
-            np.mean(x, **kwargs) for x in (self.value, self.radius, abs(self.value))
-        )
-        return self._rounded(value, radius, size * terms)
+        size = np.mean(abs(self.value), **kwargs) * self.value.shape[-1]
+        return self._rounded(np.mean(self.value, **kwargs), np.mean(self.radius, **kwargs), size)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any) -> Any:
         operands, radii, narrowest = _unpack(inputs)
@@ -97,9 +92,8 @@ class Bounded(NDArrayOperatorsMixin):
                 radius = (ra + size * rb) / np.maximum(np.abs(b) - rb, 0)
             case np.sqrt:
                 radius = np.fmin(ra / value, np.sqrt(ra))
-            case (
-                _
-            ):  # to first order, a function is furthest off at the ends of its operands' ranges
+            case _:
+                # To first order, a function is furthest off at the ends of its operands' ranges.
                 ends = ((x - r, x + r) for x, r in zip(operands, radii, strict=True))
                 gaps = [np.abs(ufunc(*corner) - value) for corner in itertools.product(*ends)]
                 radius = np.nan_to_num(np.max(gaps, axis=0), nan=np.inf, posinf=np.inf)

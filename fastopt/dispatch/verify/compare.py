@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fastopt.arrays.memory import memory_of
+from fastopt.arrays.memory import on_host
 from fastopt.backends.reference import step
 from fastopt.backends.reference.pieces import Piece, Pieces, Values
 from fastopt.backends.spans import Extras, Outcome, Span
@@ -35,7 +35,7 @@ def _sample(spans: Sequence[Span]) -> list[Piece]:
 
 
 def _read_clock(span: Span) -> tuple[int, float]:
-    return memory_of(span.clock).take(span.clock)[0].item()
+    return on_host(span.clock)[0].item()
 
 
 def _gradient(piece: Piece) -> Bounded:
@@ -107,11 +107,8 @@ class Check:
         expected = step.norm_of(x.value for x in gradients) if given is None else math.sqrt(given)
         radii = (x.radius * _norm_coarseness(piece.span) for piece, _, x in self._before)
         budget = NORM_TOLERANCE * expected + step.norm_of(radii)
-        if (
-            norm is None
-            or math.isfinite(norm) != math.isfinite(expected)
-            or abs(norm * scale - expected) > budget
-        ):
+        is_alike = norm is not None and math.isfinite(norm) == math.isfinite(expected)
+        if not is_alike or abs((norm or 0) * scale - expected) > budget:
             self._fail(self._spans[0], "the gradient norm", norm, expected / scale)
 
     def _compare_piece(self, piece: Piece, old: Values, gradient: Bounded, clip: float) -> bool:
@@ -131,22 +128,16 @@ class Check:
         in_doubt = np.zeros_like(finite)
         for bounded in new.values():
             near_limit = ~(np.abs(bounded.value) + bounded.radius < limit)
-            in_doubt |= finite & (
-                near_limit.any(0) if near_limit.ndim > finite.ndim else near_limit
-            )
+            has_planes = near_limit.ndim > finite.ndim
+            in_doubt |= finite & (near_limit.any(0) if has_planes else near_limit)
 
         held = step.guard(span, old, {name: x.value for name, x in new.items()}, gradient.value)
         for name, bounded in new.items():
-            doubt = (
-                in_doubt.any(1, keepdims=True)
-                if bounded.value.shape[-1] != finite.shape[-1]
-                else in_doubt
-            )
+            is_per_row = bounded.value.shape[-1] != finite.shape[-1]
+            doubt = in_doubt.any(1, keepdims=True) if is_per_row else in_doubt
             value = np.where(held[name], old[name], bounded.value)
-            radius = np.where(
-                doubt, np.inf, np.where(held[name], start[name].radius, bounded.radius)
-            )
-            new[name] = Bounded(value, radius, bounded.dtype)
+            radius = np.where(held[name], start[name].radius, bounded.radius)
+            new[name] = Bounded(value, np.where(doubt, np.inf, radius), bounded.dtype)
         weights = new["weights"]
         if "ema" in old:
             # Kernels step across the gap between the two, so its rounding counts at any decay.
@@ -154,11 +145,9 @@ class Check:
             new["ema"] = step.average(span, start["ema"], weights + gap)
 
         for name, bounded in new.items():
-            wanted = (
-                rounding.saturate(span.weights.dtype, bounded.value)
-                if name == "weights"
-                else bounded.value
-            )
+            wanted = bounded.value
+            if name == "weights":
+                wanted = rounding.saturate(span.weights.dtype, wanted)
             budget = bounded.radius + _storage_error(span, name, np.abs(wanted) + bounded.radius)
             self._compare_array(piece, name, found[name], wanted, budget)
         if span.copy is not None:
@@ -168,14 +157,12 @@ class Check:
     def _compare_copy(self, piece: Piece, weights: Bounded) -> None:
         found, limits = piece.read_array(piece.span.copy), ml_dtypes.finfo(piece.span.copy.dtype)  # type: ignore[union-attr]
         reach = np.abs(weights.value) + weights.radius
-        floor = max(
-            float(limits.smallest_subnormal), float(np.finfo(FLOAT32).tiny) * (limits.bits < 64)
-        )
+        flushed = float(np.finfo(FLOAT32).tiny) * (limits.bits < 64)
+        floor = max(float(limits.smallest_subnormal), flushed)
         budget = weights.radius + reach * float(limits.eps) * 0.51 + floor
         overflowed = np.isinf(found) & ~(reach < float(limits.max))
-        self._compare_array(
-            piece, "the copy", found, np.where(overflowed, found, weights.value), budget
-        )
+        wanted = np.where(overflowed, found, weights.value)
+        self._compare_array(piece, "the copy", found, wanted, budget)
 
     def _compare_array(
         self, piece: Piece, name: str, found: np.ndarray, wanted: np.ndarray, budget: Any

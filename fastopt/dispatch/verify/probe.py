@@ -10,7 +10,7 @@ import numpy as np
 from fastopt import backends
 from fastopt.arrays.memory import Array, Memory, memory_of
 from fastopt.backends.reference.pieces import Pieces
-from fastopt.backends.spans import CLOCK, Extras, Group, Span
+from fastopt.backends.spans import CLOCK, Extras, Form, Group, Span
 from fastopt.formats.dtypes import BLOCK
 from fastopt.state.layout import allocate, state_layout, storage_of
 
@@ -20,18 +20,10 @@ from .compare import Check
 SHAPE = (5, BLOCK + 23)
 ROWS = np.array([3, 0, 3, 4])
 STEPS_TAKEN = 7  # past RAdam's warm-up, and early enough for bias corrections to matter
+# Values at which each of the extras bites.
+EXTRAS = {"grad_scale": 2.0, "max_grad_norm": 2.0, "max_grad_value": 0.2, "squared_norm": 49.0}
 
 _passed: set[Hashable] = set()
-
-
-def _kernel_of(span: Span) -> Hashable:
-    others = (span.weights, span.grad, span.copy)
-    return (
-        span.group.rule.variant,
-        span.rows is not None,
-        *(None if array is None else array.dtype for array in others),
-        *((name, array.dtype) for name, array in span.state.items()),
-    )
 
 
 def _wave(size: int, frequencies: Iterator[int]) -> np.ndarray:
@@ -48,9 +40,9 @@ def _moved(array: np.ndarray, memory: Memory) -> Array:
 
 def _made_up(like: Span, extras: Extras) -> Span:
     """A span for the same kernel as `like`."""
-    rule, frequencies = like.group.rule, itertools.count(1)
+    rule, form, frequencies = like.group.rule, Form.of(like), itertools.count(1)
     group = Group(rule.edited(lr=0.1), like.group.ema_decay and 0.9)
-    weights = np.zeros(SHAPE, like.weights.dtype)
+    weights = np.zeros(SHAPE, form.weights)
     state = allocate(state_layout(rule, weights, storage_of(rule, like.state)), weights, (0, 1))
     state = {name: array.reshape(-1) for name, array in state.items()}
     clock = np.array([(STEPS_TAKEN, 0.01 * rule.keeps_product)], CLOCK)
@@ -59,9 +51,8 @@ def _made_up(like: Span, extras: Extras) -> Span:
     (piece,) = Pieces(span)
     signed = {"weights", "ema", *(declared.name for declared in rule.states if declared.signed)}
     values = {name: _wave(x.size, frequencies).reshape(x.shape) for name, x in piece.read().items()}
-    piece.write(
-        {name: x / 2 if name in signed else abs(x) + 0.3 for name, x in values.items()}, 0, 1
-    )
+    values = {name: x / 2 if name in signed else abs(x) + 0.3 for name, x in values.items()}
+    piece.write(values, seed=0, step=1)
 
     rows = None if like.rows is None else ROWS
     grad = _wave(weights.size if rows is None else ROWS.size * SHAPE[1], frequencies)
@@ -73,29 +64,21 @@ def _made_up(like: Span, extras: Extras) -> Span:
         clock=_moved(clock, memory),
         weights=_moved(span.weights, memory),
         state={name: _moved(array, memory) for name, array in state.items()},
-        grad=_moved(grad.astype(like.grad.dtype), memory),  # type: ignore[union-attr]
+        grad=_moved(grad.astype(form.grad), memory),
         rows=rows,
         copy=None if like.copy is None else memory.zeros((weights.size,), like.copy.dtype),
     )
-
-
-def _made_up_extras(extras: Extras) -> Extras:
-    """The same extras, at values that bite."""
-    values = {"grad_scale": 2.0, "max_grad_norm": 2.0, "max_grad_value": 0.2, "squared_norm": 49.0}
-    used: dict[str, Any] = {k: v for k, v in values.items() if getattr(extras, k) is not None}
-    return extras._replace(**used)
 
 
 def probe(spans: Sequence[Span], extras: Extras, backend: str) -> None:
     """Raise VerificationError if a kernel that these spans need is wrong."""
     module = backends.load(backend)
     for span in spans:
-        if span.grad is None:  # a later step may bring one that is like the weights
-            span = replace(span, grad=span.weights)
-        key = (module.Plan, module.describe(), extras.variant, _kernel_of(span))
+        key = (module.Plan, module.describe(), extras.variant, Form.of(span))
         if key in _passed:
             continue
-        trial, trial_extras = [_made_up(span, extras)], _made_up_extras(extras)
+        used: dict[str, Any] = {k: v for k, v in EXTRAS.items() if getattr(extras, k) is not None}
+        trial, trial_extras = [_made_up(span, extras)], extras._replace(**used)
         plan = module.Plan(trial, memory_of(span.weights).zeros((1,), np.dtype(np.int64)))
         plan.configure(trial_extras)
         check = Check(trial, trial_extras, backend, full=True)
