@@ -27,12 +27,11 @@ def _extreme(plain: Callable[..., Any], beats: np.ufunc) -> Callable[..., Any]:
     return lambda *args: reduce(pair, args if len(args) > 1 else args[0])
 
 
+_SAME_NAME = "sqrt", "fabs", "floor", "ceil", "log2", "log10"  # in math and NumPy
 # These would ask a term for its value.
 _EQUIVALENTS: dict[Any, Any] = {
     **{plain: ufunc for ufunc, plain in ELEMENTARY.items()},
-    **{
-        getattr(math, x): getattr(np, x) for x in ("sqrt", "fabs", "floor", "ceil", "log2", "log10")
-    },
+    **{getattr(math, name): getattr(np, name) for name in _SAME_NAME},
     math.log: lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x),
     math.pow: np.power,
     float: lambda x: x.formula.number(x),
@@ -72,29 +71,6 @@ def as_results(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, tuple | list) else [returned]
 
 
-def _trace(
-    function: FunctionType, formula: Formula, call: Callable[[FunctionType], Sequence[Any]]
-) -> list[Term]:
-    """The terms for what `call(function)` returns."""
-    traced, runs = _taking_terms(function), itertools.count(1)
-
-    def explore(assumed: dict[int, bool]) -> list[Term]:
-        if next(runs) >= 2 * MAX_PATHS:
-            raise TypeError(f"there are over {MAX_PATHS} ways through it, or a loop on its values")
-        formula.assumed = assumed
-        try:
-            return [formula.number(x) for x in call(traced)]
-        except Undecided as branch:
-            condition = branch.args[0]
-        yes, no = (
-            explore({**assumed, id(condition): True}),
-            explore({**assumed, id(condition): False}),
-        )
-        return [formula.either(condition, a, b) for a, b in zip(yes, no, strict=True)]
-
-    return explore({})
-
-
 def _formula(function: FunctionType, rule: Rule) -> list[Term]:
     formula, declared, slots = Formula(), rule.declared_states, itertools.count()
 
@@ -112,14 +88,23 @@ def _formula(function: FunctionType, rule: Rule) -> list[Term]:
     taken = {x: named[x] for x in list(inspect.signature(function).parameters)[len(element) :]}
     outputs = ["the step", *(x.name for x in declared), *["mu_product"] * rule.keeps_product]
     unused = {1 + i for i, state in enumerate(declared) if state.when is False}
+    traced, runs = _taking_terms(function), itertools.count(1)
 
-    def call(function: FunctionType) -> list[Any]:
-        results = as_results(function(*element, **taken))
-        if len(results) != len(outputs):
-            raise TypeError(f"it must return {', '.join(outputs)}")
-        return [x for i, x in enumerate(results) if i not in unused]
+    def explore(assumed: dict[int, bool]) -> list[Term]:
+        if next(runs) >= 2 * MAX_PATHS:
+            raise TypeError(f"there are over {MAX_PATHS} ways through it, or a loop on its values")
+        formula.assumed = assumed
+        try:
+            results = as_results(traced(*element, **taken))
+            if len(results) != len(outputs):
+                raise TypeError(f"it must return {', '.join(outputs)}")
+            return [formula.number(x) for i, x in enumerate(results) if i not in unused]
+        except Undecided as branch:
+            condition = branch.args[0]
+        yes, no = (explore({**assumed, id(condition): truth}) for truth in (True, False))
+        return [formula.either(condition, a, b) for a, b in zip(yes, no, strict=True)]
 
-    return _trace(function, formula, call)
+    return explore({})
 
 
 _formulas: dict[tuple[Any, ...], list[Term]] = {}
