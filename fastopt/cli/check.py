@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from fastopt import backends, rules
 from fastopt.arrays.gradients import Rows
-from fastopt.arrays.memory import HOST, Array, Memory
+from fastopt.arrays.memory import HOST, Array
 from fastopt.errors import VerificationError
 from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOAT64, NARROW_STATE
 from fastopt.optim.optimizer import Optimizer
@@ -78,30 +78,29 @@ def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
                 yield Case(rule, storage, step)
 
 
-def _check(case: Case, backend: str, memory: Memory) -> None:
+def _check(case: Case, backend: str) -> None:
     """Two steps, of which the optimizer compares every element."""
-    (rule, storage, step), rng = case, np.random.default_rng(0)
+    rule, (weights, grads, state_dtype, master_weights), step = case
+    memory = backends.load("cuda").current_memory() if backend == "cuda" else HOST
+    rng = np.random.default_rng(0)
 
     def normal(shape: tuple[int, ...], dtype: np.dtype) -> Array:
         array = memory.zeros(shape, dtype)
         memory.put(array, ..., rng.standard_normal(shape).astype(dtype))
         return array
 
-    options: dict[str, Any] = {
-        "state_dtype": storage.state_dtype,
-        "master_weights": storage.master_weights,
-    }
+    options: dict[str, Any] = {"state_dtype": state_dtype, "master_weights": master_weights}
     extras: dict[str, Any] = {}
     if step == "fused":
         rule = rule.edited(weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
         options |= {"max_grad_norm": 9.0, "max_grad_value": 0.3, "ema_decay": 0.9}
         extras = {"grad_scale": 2.0, "zero_grads": True, "copy_to": normal(SHAPE, BFLOAT16)}
-    opt = Optimizer(normal(SHAPE, storage.weights), rule, backend=backend, check="full", **options)
+    opt = Optimizer(normal(SHAPE, weights), rule, backend=backend, check="full", **options)
     for _ in range(2):
         if step == "sparse":
-            opt.step(Rows(ROWS, normal((ROWS.size, *SHAPE[1:]), storage.grads)))
+            opt.step(Rows(ROWS, normal((ROWS.size, *SHAPE[1:]), grads)))
         else:
-            opt.step(normal(SHAPE, storage.grads), **extras)
+            opt.step(normal(SHAPE, grads), **extras)
 
 
 def _configurations(backend: str) -> Iterator[str]:
@@ -120,14 +119,6 @@ def _configurations(backend: str) -> Iterator[str]:
         module.set_isa(original)
 
 
-def _memory_for(backend: str) -> Memory:
-    if backend != "cuda":
-        return HOST
-    from fastopt.backends.cuda.device import current_memory
-
-    return current_memory()
-
-
 def run(arguments: argparse.Namespace) -> int:
     kinds = [_RULES[arguments.rule]] if arguments.rule else list(rules.BUILTIN)
     chosen, failed = list(cases(kinds, arguments.exhaustive)), False
@@ -139,7 +130,7 @@ def run(arguments: argparse.Namespace) -> int:
             title, agreed = f"{backend}, {configuration}", 0
             for case in tqdm(chosen, title, leave=False, disable=None):
                 try:
-                    _check(case, backend, _memory_for(backend))
+                    _check(case, backend)
                     agreed += 1
                 except VerificationError as error:
                     tqdm.write(f"MISMATCH in a {case.step} step on {case.storage}: {error}")

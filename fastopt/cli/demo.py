@@ -1,10 +1,10 @@
 """Verify and time each rule on each backend, then train a small network with each."""
 
 import argparse
-import statistics
-import time
+import timeit
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,26 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the training curves")
 
 
-def _seconds(opt: Optimizer, grad: np.ndarray) -> float:
-    start = time.perf_counter()
-    opt.step(grad)
-    return time.perf_counter() - start
-
-
-def _verify(opt: Optimizer, rule: rules.Rule, expected: np.ndarray, budget: np.ndarray) -> None:
-    wrong = ~(np.abs(opt.params - expected) <= budget)  # so NaN is wrong too
-    if wrong.any():
-        index = wrong.argmax()
-        raise VerificationError(
-            f"{rule.name} on the {opt.backend} backend: weight {index} is {opt.params[index]}, "
-            f"but the reference has {expected[index]}"
-        )
-
-
 def _race(rule: rules.Rule, start: np.ndarray, grad: np.ndarray, contenders: list[str]) -> str:
     """One row of the table."""
     reference = Optimizer(start.copy(), rule, backend="numpy")
-    baseline = min(_seconds(reference, grad) for _ in range(VERIFIED_STEPS))
+    baseline = min(timeit.repeat(partial(reference.step, grad), number=1, repeat=VERIFIED_STEPS))
     # The gradient is read; the weights and the state are read and written.
     traffic = grad.nbytes + 2 * (start.nbytes + reference.state_nbytes)
     expected = reference.params
@@ -70,21 +54,20 @@ def _race(rule: rules.Rule, start: np.ndarray, grad: np.ndarray, contenders: lis
         opt = Optimizer(start.copy(), rule, backend=backend)
         for _ in range(VERIFIED_STEPS):
             opt.step(grad)
-        _verify(opt, rule, expected, budget)
-        seconds = statistics.median(_seconds(opt, grad) for _ in range(TIMED_STEPS))
+        if not (right := np.abs(opt.params - expected) <= budget).all():  # NaN is not right
+            at = right.argmin()
+            found = f"weight {at} is {opt.params[at]}, but the reference has {expected[at]}"
+            raise VerificationError(f"{rule.name} on the {backend} backend: {found}")
+        seconds = np.median(timeit.repeat(partial(opt.step, grad), number=1, repeat=TIMED_STEPS))
         row += f"  |{seconds * 1e3:>8.2f}{traffic / seconds / 1e9:>7.1f}{baseline / seconds:>9.0f}x"
     return row
 
 
 def _show_speed(chosen: list[rules.Rule], size: int) -> None:
     print(f"One step on {size:,} float32 weights, thread limit {threads.limit}")
-    contenders = []
     for name in ("c", "numba"):
-        if reason := backends.why_unavailable(name):
-            print(f"  {name}: unavailable: {reason}")
-        else:
-            print(f"  {name}: {backends.load(name).describe()}")
-            contenders.append(name)
+        print(f"  {name}: {backends.describe(name)}")
+    contenders = [name for name in ("c", "numba") if not backends.why_unavailable(name)]
     print("  numpy: the float64 reference, on one thread, written for clarity and not for speed\n")
     print(f"{'numpy':>19}" + "".join(f"  |{name:^25}" for name in contenders).rstrip())
     print(f"{'rule':<9}{'ms':>10}" + f"  |{'ms':>8}{'GB/s':>7}{'speed-up':>10}" * len(contenders))
@@ -104,18 +87,13 @@ def _show_training(chosen: list[rules.Rule]) -> dict[str, History]:
     shown = (1, EPOCHS // 6, EPOCHS // 2, EPOCHS)
     print(f"{'loss in':>21}")
     print(f"{'rule':<9}" + "".join(f"{f'epoch {n}':>12}" for n in shown) + "   held-out accuracy")
-    training, held_out, histories = spirals(SAMPLES, seed=0), spirals(SAMPLES, seed=1), {}
+    data, held_out, histories = spirals(SAMPLES, seed=0), spirals(SAMPLES, seed=1), {}
     for rule in chosen:
         network = Network()
         schedule = Cosine(validation.number("lr", rule.lr), 0, EPOCHS * SAMPLES // BATCH_SIZE)
         opt = Optimizer(network.params, replace(rule, lr=schedule))
         histories[rule.name] = history = fit(
-            opt,
-            network.loss_and_grads,
-            training,
-            epochs=EPOCHS,
-            batch_size=BATCH_SIZE,
-            progress=False,
+            opt, network.loss_and_grads, data, epochs=EPOCHS, batch_size=BATCH_SIZE, progress=False
         )
         losses = "".join(f"{history.loss[epoch - 1]:>12.4f}" for epoch in shown)
         print(f"{rule.name:<9}{losses}{network.accuracy(*held_out):>20.1%}", flush=True)

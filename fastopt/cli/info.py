@@ -27,23 +27,16 @@ def _linker_flags() -> list[str]:
     return [f"-L{folder}", "-lfastopt", "-lm", "-pthread"]
 
 
-def _status(name: str) -> str:
-    reason = backends.why_unavailable(name)
-    return backends.load(name).describe() if reason is None else f"unavailable: {reason}"
-
-
 def run(arguments: argparse.Namespace) -> int:
     if arguments.cflags or arguments.libs:
         flags = [f"-I{get_include()}"] if arguments.cflags else []
         print(shlex.join(flags + (_linker_flags() if arguments.libs else [])))
         return 0
-    print(
-        f"fastopt {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
-        f"{platform.system()} {platform.machine()}"
-    )
+    versions = f"fastopt {__version__}, Python {platform.python_version()}, NumPy {np.__version__}"
+    print(f"{versions}, {platform.system()} {platform.machine()}")
     print("backends")
     for name in backends.NAMES:
-        print(f"  {name:<7}{_status(name)}")
+        print(f"  {name:<7}{backends.describe(name)}")
     print(f"default  {backends.choose('auto', HOST)}")
     print(f"threads  {threads.limit}")
     return 0

@@ -1,10 +1,9 @@
 """What `fit` saw, epoch by epoch."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from fastopt.system.atomic import FilePath
+from fastopt.system.atomic import FilePath
 
 
 def pyplot() -> Any:
@@ -34,7 +33,7 @@ class History:
     def epochs(self) -> int:
         return len(self.loss)
 
-    def plot(self, path: "FilePath | None" = None) -> Any:
+    def plot(self, path: FilePath | None = None) -> Any:
         """A matplotlib figure of the losses and the rate: open in pyplot, or written to `path`."""
         figure, (losses, rates) = pyplot().subplots(
             2, sharex=True, height_ratios=(3, 1), layout="constrained"
