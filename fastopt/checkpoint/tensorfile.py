@@ -10,8 +10,8 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -32,14 +32,6 @@ _LENGTH = struct.Struct("<Q")
 _OPENING = b'{"__metadata__":{"format":"fastopt"'
 
 
-class Stream(NamedTuple):
-    """An array that is made while it is written: its pieces, in C order, add up to `shape`."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    pieces: Iterable[np.ndarray]
-
-
 def _cuts(array: Array) -> Iterator[Any]:
     """Indices of consecutive pieces, in C order."""
     if array.nbytes <= PIECE_BYTES:
@@ -52,17 +44,6 @@ def _cuts(array: Array) -> Iterator[Any]:
     for leading in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], count):
             yield (*leading, slice(start, start + count))
-
-
-def _stream(array: Array | Stream) -> Stream:
-    if isinstance(array, Stream):
-        return array
-    pieces = (memory_of(array).take(array, cut) for cut in _cuts(array))
-    return Stream(array.shape, array.dtype, pieces)
-
-
-def _nbytes(shape: Iterable[int], dtype: np.dtype) -> int:
-    return math.prod(shape) * dtype.itemsize
 
 
 def _bytes(piece: np.ndarray) -> memoryview:
@@ -79,14 +60,12 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _header(
-    kind: str, values: Any, streams: Mapping[str, Stream], checksums: Mapping[str, int]
-) -> bytes:
+def _header(kind: str, values: Any, arrays: Mapping[str, Array], crcs: dict[str, int]) -> bytes:
     """Its length does not depend on the checksums."""
     listed, placed, start = {}, {}, 0
-    for name, (shape, dtype, _) in streams.items():
-        form, end = {"dtype": _DTYPE_NAMES[dtype], "shape": shape}, start + _nbytes(shape, dtype)
-        listed[name] = {**form, "crc32": _hex(checksums[name])}
+    for name, array in arrays.items():
+        form, end = {"dtype": _DTYPE_NAMES[array.dtype], "shape": array.shape}, start + array.nbytes
+        listed[name] = {**form, "crc32": _hex(crcs[name])}
         placed[name], start = {**form, "data_offsets": (start, end)}, end
     manifest = _json({"kind": kind, "values": values, "tensors": listed})
     metadata = {
@@ -100,25 +79,22 @@ def _header(
     return _LENGTH.pack(len(text)) + text
 
 
-def write(path: FilePath, kind: str, values: Any, arrays: Mapping[str, Array | Stream]) -> None:
+def write(path: FilePath, kind: str, values: Any, arrays: Mapping[str, Array]) -> None:
     """Write JSON values and arrays of any layout, in any memory. A failure leaves `path` as it was.
 
     Arrays are visited widest dtype first, which aligns them all, and otherwise in the order given.
     """
-    names = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)
-    streams, checksums = {name: _stream(arrays[name]) for name in names}, dict.fromkeys(names, 0)
-    end = len(_header(kind, values, streams, checksums))
+    arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize))
+    crcs = dict.fromkeys(arrays, 0)
     with replacing(path) as file:
-        file.seek(end)
-        for name, (shape, dtype, pieces) in streams.items():
-            for data in map(_bytes, pieces):
-                checksums[name] = zlib.crc32(data, checksums[name])
+        file.seek(len(_header(kind, values, arrays, crcs)))
+        for name, array in arrays.items():
+            for cut in _cuts(array):
+                data = _bytes(memory_of(array).take(array, cut))
+                crcs[name] = zlib.crc32(data, crcs[name])
                 file.write(data)
-            end += _nbytes(shape, dtype)
-            if file.tell() != end:
-                raise ValueError(f"the pieces of {name} do not add up to {dtype} of shape {shape}")
         file.seek(0)
-        file.write(_header(kind, values, streams, checksums))
+        file.write(_header(kind, values, arrays, crcs))
 
 
 class TensorFile:

@@ -230,13 +230,6 @@ def test_a_reader_among_writers_always_gets_one_whole_file(path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_a_stream_must_deliver_its_shape(path):
-    short = tensorfile.Stream((3,), np.dtype(np.float64), [np.ones(2)])
-    with pytest.raises(ValueError, match="do not add up"):
-        tensorfile.write(path, "test", {}, {"x": short})
-    assert not path.exists()
-
-
 PEAK = """
 import sys, numpy as np, fastopt, fastopt.checkpoint
 def peak():
