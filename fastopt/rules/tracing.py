@@ -101,7 +101,8 @@ def _formula(function: FunctionType, rule: Rule) -> list[Term]:
             return [formula.number(x) for i, x in enumerate(results) if i not in unused]
         except Undecided as branch:
             condition = branch.args[0]
-        yes, no = (explore({**assumed, id(condition): truth}) for truth in (True, False))
+        yes = explore({**assumed, id(condition): True})
+        no = explore({**assumed, id(condition): False})
         return [formula.either(condition, a, b) for a, b in zip(yes, no, strict=True)]
 
     return explore({})
