@@ -76,6 +76,5 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         if engine.settings.check == "probe":
             probe(with_each_gradient(*spans), extras, "numba")
         geometries = [(x.shape, p.order) for x, p in zip(weights, engine.parameters, strict=True)]
-        groups, has_schedule = engine.groups.groups, bool(engine.groups.schedules)
-        with open_handle(plan, spans, geometries, groups, has_schedule) as handle:
+        with open_handle(plan, spans, geometries, bool(engine.groups.schedules)) as handle:
             yield handle

@@ -57,8 +57,17 @@ class Dispatcher:
         self.latest: KeptPlan | None = None  # the one last found or kept
         self._kept: dict[Hashable, KeptPlan] = {}
         self._compares = check in ("sample", "full")
-        self._skips = Skips()
-        self.ledger = None if memory is HOST or self._compares else Ledger()
+        self.skips = Skips()
+        self.ledger = None if memory is HOST or self._compares else Ledger(self.skips)
+
+    def hand_over(self, successor: "Dispatcher | None") -> None:
+        """Leave what is yet to be reported to the dispatcher that replaces this one, if any."""
+        if successor:
+            successor.skips.count = self.skips.count
+        if self.ledger and successor and successor.ledger:
+            self.ledger.hand_over(successor.ledger)
+        elif self.ledger:
+            self.ledger.settle()
 
     def steps_taken(self, exact: bool = True) -> int:
         """Unless `exact`, it does not wait for a step that would be an error if it were refused."""
@@ -119,7 +128,7 @@ class Dispatcher:
         if culprit is not None:
             label = self.parameters[culprit].label if culprit >= 0 else None
             raise NonFiniteGradientError(label, applied)
-        if (self._skips.count or not applied) and (error := self._skips.note(applied, extras)):
+        if (self.skips.count or not applied) and (error := self.skips.note(applied, extras)):
             raise error.detached()
         return _new_tuple(StepInfo, (steps, self._first_group.lr, norm, not applied))
 

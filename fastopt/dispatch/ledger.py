@@ -106,10 +106,10 @@ class PendingStepInfo(Sequence[Any]):
 class Ledger:
     """One dispatcher's calls in flight, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, skips: Skips) -> None:
         self._calls: deque[_Call] = deque()
         self._failed: list[_Step] = []
-        self._step, self._skips = _Step(), Skips()
+        self._step, self._skips = _Step(), skips
         self._steps = 0  # if every call in flight is applied
 
     def restart_at(self, steps: int) -> None:
@@ -126,8 +126,7 @@ class Ledger:
             self._retire()
         return self._steps
 
-    def hand_over(self, successor: Any) -> None:
-        """Leave the errors that are yet to be reported to the ledger that replaces this one."""
+    def hand_over(self, successor: "Ledger") -> None:
         self.restart_at(0)
         successor._calls.extendleft(reversed(self._calls))
         successor._failed[:0] = self._failed

@@ -189,11 +189,8 @@ class Engine(Guard, ABC):
             batches[memory].dispatcher.set_steps_taken(steps_taken)
         self.batches, self.is_fitted = batches, True
         self._sole = next(iter(batches.values())) if len(batches) == 1 else None
-        for memory, batch in earlier.items():  # a device may have errors yet to report
-            if (ledger := batch.dispatcher.ledger) and memory in batches:
-                ledger.hand_over(batches[memory].dispatcher.ledger)
-            elif ledger:
-                ledger.settle()
+        for memory, batch in earlier.items():
+            batch.dispatcher.hand_over(batches[memory].dispatcher if memory in batches else None)
 
     def settle(self) -> None:
         """Raise any error that a step on a device has yet to report."""

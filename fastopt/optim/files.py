@@ -16,7 +16,7 @@ def save(engine: OwningEngine, path: FilePath, **sections: Any) -> None:
     """`sections` are further plain values to keep beside the optimizer's."""
     with engine.exclusive(changes=False):
         saved, weights = snapshot.live(engine)
-        try:  # what a load would refuse must not take a good file's place
+        try:  # as a load will
             snapshot.checked_groups(engine, json.loads(json.dumps(saved["param_groups"])))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(

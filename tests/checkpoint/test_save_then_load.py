@@ -113,7 +113,7 @@ def test_any_accepted_run_is_saved_whole_or_not_at_all(tmp_path_factory, names, 
     assert outcome(resumed) == outcome(opt)
 
 
-@pytest.mark.parametrize("name", ["x" * 25_000_000, "\ud800"], ids=["too long", "not Unicode"])
+@pytest.mark.parametrize("name", ["x" * 15_000_000, "\ud800"], ids=["too long", "not Unicode"])
 def test_a_header_that_could_not_be_read_leaves_the_earlier_file(tmp_path, name):
     path = tmp_path / "run"
     path.write_bytes(b"earlier")
