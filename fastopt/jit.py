@@ -28,6 +28,7 @@ from .dispatch.validate import ValidatedCall
 from .dispatch.verify import probe
 from .optim.optimizer import Optimizer
 from .optim.owned import OwningEngine
+from .system.extension import same_items
 
 __all__ = ["Rows", "lend", "step"]
 
@@ -76,5 +77,8 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         if engine.settings.check == "probe":
             probe(with_each_gradient(*spans), extras, "numba")
         geometries = [(x.shape, p.order) for x, p in zip(weights, engine.parameters, strict=True)]
+        batches, entries = engine.batches, list(map(dict, engine.groups.entries))
         with open_handle(plan, spans, geometries, bool(engine.groups.schedules)) as handle:
             yield handle
+        if engine.batches is not batches or not same_items(engine.groups.entries, entries):
+            raise RuntimeError("a loan cannot follow an edit or a load: make them between loans")

@@ -1,6 +1,7 @@
 """How a rule declares the values that each of its options may have."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import Field, field
 from functools import partial
@@ -70,6 +71,8 @@ def ranges_of(declared: Field[Any]) -> tuple[Range, ...]:
 def checked(declared: Field[Any], value: Any, at_step: bool) -> Any:
     name = declared.name
     checks = [x.at_step if at_step else x.at_start for x in ranges_of(declared)]
+    if isinstance(value, float) and abs(value) < sys.float_info.min:
+        value = 0.0  # as the kernels would read it
     if not isinstance(declared.default, tuple):
         return value if name == "lr" and callable(value) else checks[0](name, value)
     if not hasattr(value, "__len__") or len(value) != len(declared.default):

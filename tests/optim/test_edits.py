@@ -199,3 +199,11 @@ def test_an_optimizer_is_freed_without_the_collector(kind, grad):
         assert [reference() for reference in train()] == [None, None]
     finally:
         gc.enable()
+
+
+@each_backend
+def test_a_subnormal_option_is_zero_on_every_backend(backend):
+    opt = fastopt.SGD(np.zeros(3), lr=1.0, momentum=5e-324, backend=backend, check="full")
+    for _ in range(2):
+        opt.step(np.ones(3))
+    assert opt.params.tolist() == [-2.0] * 3

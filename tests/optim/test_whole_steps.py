@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from chaos import Run
-from table import BACKENDS
+from table import each_backend
 
 import fastopt
 import fastopt.torch
@@ -64,7 +64,7 @@ def moments(quick):
 
 @moments(40)
 @pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize("backend", BACKENDS)
+@each_backend
 def test_a_handler_saves_whole_steps(tmp_path, backend, action, count):
     run, saves = Run(tmp_path, backend, SMALL), []
     with handling(signal.SIGTERM, lambda *_: saves.append(run.save("by the handler"))):
@@ -75,7 +75,7 @@ def test_a_handler_saves_whole_steps(tmp_path, backend, action, count):
 
 @moments(40)
 @pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize("backend", BACKENDS)
+@each_backend
 def test_after_ctrl_c_steps_are_whole_and_options_are_followed(tmp_path, backend, action, count):
     run = Run(tmp_path, backend, SMALL)
     with handling(signal.SIGINT, signal.default_int_handler):
@@ -171,7 +171,7 @@ def test_a_fork_during_another_threads_step_is_told_so():
 @pytest.mark.parametrize(
     ("seed", "rounds"), [(0, 100), *(pytest.param(x, 1000, marks=pytest.mark.slow) for x in (1, 2))]
 )
-@pytest.mark.parametrize("backend", BACKENDS)
+@each_backend
 def test_signals_threads_and_forks_at_random(tmp_path, backend, seed, rounds):
     command = [sys.executable, chaos.__file__, tmp_path, backend, str(seed), str(rounds)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

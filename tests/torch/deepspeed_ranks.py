@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
-from rank_cases import CLIPPED, assert_follows_one_process, network, run_checks
+from rank_cases import CLIPPED, assert_follows_one_process, follow_the_manual, network, run_checks
 from torch_cases import normal
 
 import fastopt
@@ -55,6 +55,12 @@ def check_deepspeeds_clipping_and_a_resume_match_one_process(folder):
         resumed.load_checkpoint(folder / str(number))
         train(resumed, range(2, 4))
         assert_follows_one_process(weights(resumed), range(4))
+
+
+def check_the_manuals_recipe_matches_one_process(folder):
+    engine = follow_the_manual("deepspeed", deepspeed=deepspeed)["engine"]
+    train(engine, range(4))
+    assert_follows_one_process(weights(engine), range(4))
 
 
 def check_our_clipping_takes_the_whole_norm_or_says_what_to_pass(folder):

@@ -1,5 +1,6 @@
 """What the scripts that run on gloo ranks share: a small model, and its training."""
 
+import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +12,8 @@ from rank_checks import report
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch_cases import normal
+
+import fastopt.torch
 
 CLIPPED = {"lr": 0.05, "eps": 0.01, "max_grad_norm": 0.1}
 
@@ -52,6 +55,15 @@ def assert_follows_one_process(model, steps):
     assert norm > CLIPPED["max_grad_norm"]
     torch.testing.assert_close(model if type(model) is list else weights(model), weights(alone))
     return pytest.approx(norm.item(), rel=1e-5)
+
+
+def follow_the_manual(word, **names):
+    """Run the sharding page's recipe that has `word` in it, on a new model. Returns its names."""
+    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
+    (recipe,) = (x for x in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if word in x)
+    names |= {"torch": torch, "fastopt": fastopt, "model": network()}
+    exec(recipe, names)
+    return names
 
 
 def run_checks(namespace):

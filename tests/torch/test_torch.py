@@ -376,7 +376,10 @@ def test_an_option_of_the_whole_optimizer_cannot_be_edited_into_a_group():
 
 def test_a_caught_error_does_not_make_the_next_step_unscale_twice():
     param = torch.nn.Parameter(torch.zeros(1))
-    opt, scaler = AdamW([param], fused=True), torch.amp.GradScaler("cpu", init_scale=4.0)
+    opt, scaler = (
+        fastopt.torch.AdamW([param], fused=True),
+        torch.amp.GradScaler("cpu", init_scale=4.0),
+    )
     scaler.scale((param * 1e30).sum()).backward()  # finite for the scaler, too large to square
     with pytest.raises(fastopt.NonFiniteGradientError):
         scaler.step(opt)

@@ -12,6 +12,7 @@ from rank_cases import (
     CLIPPED,
     assert_follows_one_process,
     backward,
+    follow_the_manual,
     network,
     run_checks,
     train,
@@ -27,7 +28,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -284,8 +285,8 @@ def check_fsdp1_clips_by_the_whole_norm_or_says_what_to_pass(folder):
 
 
 def check_fsdp2_steps_offloaded_shards_and_resumes(folder):
-    model, resumed = (sharded_network(offload_policy=CPUOffloadPolicy(False)) for _ in range(2))
-    opt, fresh = (AdamW(x.parameters(), **CLIPPED) for x in (model, resumed))
+    runs = (follow_the_manual("fully_shard") for _ in range(2))
+    (model, opt), (resumed, fresh) = ((run["model"], run["opt"]) for run in runs)
     train(model, opt, range(2))
     save(model, opt, folder / "offloaded")
     load(resumed, fresh, folder / "offloaded")

@@ -151,3 +151,20 @@ def test_update_keeps_an_error_when_its_arrays_change():
     with pytest.raises(NonFiniteGradientError, match="at step 4"):
         fastopt.update(rule, weights, upload(np.ones(3)), {}, step=5)
     assert np.asarray(weights).tolist() == [-2, -1, -2]
+
+
+def test_the_hundredth_dropped_step_in_a_row_is_reported():
+    opt = sgd(check="off")
+    for _ in range(99):
+        info = opt.step(spoiled(), grad_scale=2)
+    assert info.skipped
+    with pytest.raises(NonFiniteGradientError, match="last 100 steps"):
+        opt.step(spoiled(), grad_scale=2)
+        opt.state_dict()
+
+
+def test_the_average_starts_from_the_weights_of_the_first_step():
+    opt = sgd(lr=0, ema_decay=0.999)
+    opt.write_master(np.full(3, 5.0))
+    opt.step(ones())
+    assert opt.state_dict()["state"]["0"]["ema"].tolist() == [5] * 3

@@ -136,6 +136,16 @@ def test_rows_are_refused_with_int8_state():
         jit.step(loan, jit.Rows(np.array([1]), normal((1, 2))))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda opt: setattr(opt, "lr", 0.5), lambda opt: opt.load_state_dict(opt.state_dict())],
+)
+def test_a_change_that_a_loan_could_not_follow_is_reported(change):
+    opt = fastopt.SGD(np.zeros(3), lr=1.0)
+    with pytest.raises(RuntimeError, match="between loans"), fastopt.jit.lend(opt):
+        change(opt)
+
+
 def test_a_loan_ends_with_its_block():
     with jit.lend(fastopt.Adam(normal((4, 2)))) as loan:
         pass
