@@ -39,6 +39,7 @@ class Engine(Guard, ABC):
     """
 
     owns_state = False  # if not, every call brings the caller's dicts of state
+    follows_one_run = True  # if not, one call's dropped step says nothing of the next call's
 
     def __init__(self, groups: ParamGroups, settings: Settings) -> None:
         super().__init__()
@@ -95,6 +96,8 @@ class Engine(Guard, ABC):
         if (key := (grad_scale, zero_grads, total, threads.limit)) != self._extras_key:
             self._extras = self.settings.extras(grad_scale, zero_grads, total, self._openmp)
             self._extras_key = key
+            if not self.follows_one_run:
+                self._extras = self._extras._replace(most_skips=0)
         return self._extras
 
     def step(self, call: Call, extras: Extras) -> StepInfo:

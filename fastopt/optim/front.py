@@ -1,5 +1,6 @@
 """What `Optimizer` and `Sharded` have in common."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ from fastopt import validation
 from fastopt.rules import Rule
 from fastopt.validation import Rate
 
-from .groups import group_defaults, parse_group
+from .groups import group_defaults, is_mutable, parse_group
 from .owned import OwningEngine
 from .settings import Settings
 
@@ -30,7 +31,9 @@ class OwningFront:
 
     @contextmanager
     def _refreshed(self, changes: bool = False) -> Iterator[OwningEngine]:
-        with self.engine.exclusive(changes):
+        """The thread that has a step open may look, since it knows how far that has come."""
+        is_own = not changes and self.engine.opener == threading.get_ident()
+        with self.engine.lock if is_own else self.engine.exclusive(changes):
             self.engine.refresh()
             yield self.engine
 
@@ -58,7 +61,9 @@ class OwningFront:
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        lr = lr if callable(lr) else validation.finite("lr", lr)
+        if not callable(lr):
+            value = validation.finite("lr", lr)
+            lr = lr if type(lr) is not float and is_mutable(lr) else value
         with self.engine.lock:
             for entry in self.engine.groups.entries:
                 entry["lr"] = lr

@@ -62,6 +62,8 @@ class _CallersState(Holder):
 class _UpdateEngine(Engine):
     """Kept between calls on arrays that are alike."""
 
+    follows_one_run = False
+
     def __init__(self, rule: Rule, settings: Settings, labels: list[str]) -> None:
         super().__init__(ParamGroups([], rule, settings), settings)
         self._group, self._labels = Group(rule, settings.ema_decay), labels

@@ -1,5 +1,6 @@
 """Whoever looks at an optimizer sees a whole number of steps: other threads, handlers and forks."""
 
+import copy
 import os
 import threading
 import weakref
@@ -32,6 +33,13 @@ class Guard:
         with uninterrupted(breakable=True), self.lock:
             self.wait_for_step(changes)
             yield
+
+    def deepcopy(self, front: Any, memo: dict[int, Any]) -> Any:
+        """As `copy.deepcopy` would do it, but with no step between one array and the next."""
+        with self.exclusive(changes=False):
+            twin = memo[id(front)] = object.__new__(type(front))
+            twin.__setstate__(copy.deepcopy(front.__getstate__(), memo))
+        return twin
 
     @contextmanager
     def open_step(self, prepare: Callable[[], None]) -> Iterator[None]:

@@ -110,6 +110,7 @@ class Optimizer(OwningFront):
     def ema(self) -> Any:
         """The moving averages, with None for a group that keeps none; or None if none does."""
         with self._refreshed() as engine:
+            engine.expose_state()
             averages = [state.get("ema") for state in engine.states]
         if all(average is None for average in averages):
             return None
@@ -140,7 +141,7 @@ class Optimizer(OwningFront):
         if not isinstance(self.engine.groups.rule, rules.SGD):
             raise TypeError("lookahead needs a fastopt.SGD")
         with self._refreshed() as engine:
-            if not engine.in_step:
+            if not (engine.in_step or engine.opener):
                 engine.follow_options()
             points = engine.read_master()
             for index, weights in enumerate(engine.weights()):
@@ -157,7 +158,7 @@ class Optimizer(OwningFront):
         keys = engine.structure.keys or range(engine.structure.count)
         for index, (key, source) in enumerate(zip(keys, engine.sources, strict=True)):
             if source is param or (named and key == param):
-                with engine.exclusive(), uninterrupted():
+                with self._refreshed(changes=True), uninterrupted():
                     return engine.reset_rows(index, indices)
         raise ValueError("param is not one of this optimizer's parameters")
 
@@ -194,11 +195,17 @@ class Optimizer(OwningFront):
         parts = engine.structure, list(map(dict, engine.groups.entries)), engine.groups.rule
         return parts, asdict(engine.settings), state, getattr(self, "__dict__", {})
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.engine.deepcopy(self, memo)
+
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         (structure, entries, rule), options, state, subclass_fields = saved
         self.engine = OwningEngine(structure, entries, rule, Settings(**options))
         getattr(self, "__dict__", {}).update(subclass_fields)
+        given = list(map(dict, entries))
         self.load_state_dict(state)
+        for entry, own in zip(entries, given, strict=True):
+            entry.update(own)  # arrays among them stay attached to whoever edits them
 
     def __repr__(self) -> str:
         rule, count = self.engine.groups.rule, self.engine.structure.count

@@ -1,5 +1,6 @@
 """The engine of `Optimizer` and `Sharded`, which keeps the state itself."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,10 +27,8 @@ from .groups import STORAGE_KEYS, GroupOptions, ParamGroups
 from .settings import Settings
 
 
-def _sample(array: Array, dtype: np.dtype) -> bytes:
-    """Some elements from all over an array: enough to tell whether it was loaded anew."""
-    cuts = (slice(None, None, max(length // 8, 1)) for length in array.shape)
-    return np.asarray(memory_of(array).take(array, (*cuts, ...)), dtype).tobytes()
+def _checksum(array: Array) -> int:
+    return zlib.crc32(on_host(array).ravel("K").view(np.uint8).data)
 
 
 class _FixedGroups(ParamGroups):
@@ -63,7 +62,7 @@ class OwningEngine(Engine):
         self.sources = [source for entry in entries for source in entry["params"]]
         self.group_numbers = [n for n, entry in enumerate(entries) for _ in entry["params"]]
         self.ids = list(range(structure.count))  # a load gives each its saved position
-        self._unstarted: dict[tuple[int, str], bytes] = {}
+        self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
         weights, labels = (
             views.weights_in_one_memory(self.sources, structure.labels),
@@ -99,39 +98,47 @@ class OwningEngine(Engine):
 
     def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
         """Notes which arrays are only a copy of the weights so far, such as a new average."""
-        holders = [member.holder for member in members]
-        earlier = {} if holders[0].loading else self._unstarted
-        unstarted = [
-            (index, name)
-            for index, holder in enumerate(holders)
-            for name, spec in holder.layout.items()
-            if spec.initial == "weights"
-            and (not steps_taken or name not in holder.found or (index, name) in earlier)
-        ]
+        is_loading = members[0].holder.loading
+        unstarted = {} if is_loading else self._still_unstarted()
+        for index, (holder, *_) in enumerate(members):
+            for name in (name for name, x in holder.layout.items() if x.initial == "weights"):
+                found = holder.found.get(name)
+                if found is None or (
+                    is_loading
+                    and not steps_taken
+                    and np.array_equal(on_host(found), on_host(holder.weights))
+                ):
+                    unstarted[index, name] = None
         super().adopt(members, steps_taken, copy)
         self.ids = [member.id for member in members]
         self.parameters = [self.dispatcher.parameters[id] for id in self.ids]
-        self._unstarted, self._unstarted_at = {}, steps_taken
-        for index, name in unstarted:
-            array = self.states[index][name]
-            if (sample := _sample(array, array.dtype)) == _sample(
-                holders[index].weights, array.dtype
-            ):
-                self._unstarted[index, name], self.must_follow = sample, True
+        self._unstarted = {key: x for key, x in unstarted.items() if key[1] in self.states[key[0]]}
+        self._unstarted_at, self.must_follow = steps_taken, True
+
+    def _still_unstarted(self) -> dict[tuple[int, str], int | None]:
+        """Those that neither a step nor the caller has written to."""
+        if not self._unstarted or self.steps_taken(exact=False) != self._unstarted_at:
+            return {}
+        return {
+            (index, name): checksum
+            for (index, name), checksum in self._unstarted.items()
+            if checksum is None or checksum == _checksum(self.states[index][name])
+        }
+
+    def expose_state(self) -> None:
+        """The caller gets views of the state, and may write to them."""
+        self._unstarted = {(i, x): _checksum(self.states[i][x]) for i, x in self._unstarted}
 
     def follow_edits(self) -> None:
-        """Until a step is applied those arrays follow the weights, which the caller may yet load.
-        One that the caller has written to is left alone."""
-        if self._unstarted and self.steps_taken(exact=False) != self._unstarted_at:
-            self._unstarted = {}
+        """Until a step is applied they follow the weights, which the caller may yet load."""
         if self._unstarted:
-            weights = self.weights()
             with uninterrupted():
-                for (index, name), sample in list(self._unstarted.items()):
-                    array = self.states[index][name]
-                    if _sample(array, array.dtype) == sample:
-                        assign(array, weights[index])
-                        self._unstarted[index, name] = _sample(array, array.dtype)
+                self._unstarted = self._still_unstarted()
+                weights = self.weights() if self._unstarted else []
+                for index, name in self._unstarted:
+                    assign(self.states[index][name], weights[index])
+                if any(checksum is not None for checksum in self._unstarted.values()):
+                    self.expose_state()
         super().follow_edits()
         self.must_follow |= bool(self._unstarted)
 

@@ -56,6 +56,8 @@ def live(engine: OwningEngine) -> tuple[dict[str, Any], dict[str, Array]]:
 def take(engine: OwningEngine, copy: bool) -> dict[str, Any]:
     """A state dict with its arrays on the host."""
     saved, _ = live(engine)
+    if not copy:
+        engine.expose_state()
     for own in saved["state"].values():
         for key in own.keys() - _COUNTERS:
             own[key] = np.array(on_host(own[key]), copy=copy or None)

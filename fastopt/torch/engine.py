@@ -80,6 +80,7 @@ class TorchEngine(Engine):
         self._state_keys: list[Any] = []
         self._active: list[Tensor] = []
         self._idle: list[Tensor] = []
+        self._unstarted: dict[Tensor, tuple[Tensor, int]] = {}  # new averages, and their versions
 
     def step_on(
         self, groups: TorchGroups, state: TorchState, scale: Any, vetoed: bool
@@ -87,6 +88,8 @@ class TorchEngine(Engine):
         """A GradScaler gives `scale`, and has `vetoed` the step if it found an overflow."""
         if vetoed and self._partition is None:
             return None
+        if self._unstarted:
+            self._follow_weights(state)
         call, total = self._call(groups, state), None
         if (threads := (torch.get_num_threads(), openmp.runtime)) != self._threads:
             most = min(self._given.threads or threads[0], threads[0])
@@ -101,11 +104,31 @@ class TorchEngine(Engine):
             square = 1.0 if scale is None else float(scale) ** 2  # which may differ between ranks
             total = norm.total(self._active, call[1], lambda x: self.measure(x) / square, vetoed)
             if total is None:
-                return sharding.report_overflow()
+                sharding.report_overflow()
+                return None
             total *= square
         if not self._active:
-            return self.follow_edits()
+            self.follow_edits()
+            return None
         return self.step(call, self.extras(scale, False, total))
+
+    def fit(self, call: Call) -> None:
+        new = [(x, own) for x, own in zip(self._active, call[3], strict=True) if "ema" not in own]
+        super().fit(call)
+        for param, own in new:
+            if "ema" in own and not own["ema"].is_inference():  # which have no version
+                self._unstarted[param] = own["ema"], own["ema"]._version
+
+    @torch.no_grad()
+    def _follow_weights(self, state: TorchState) -> None:
+        """Until a step is applied an average follows the weights, which may yet be loaded."""
+        for param, (average, version) in list(self._unstarted.items()):
+            own = state.get(param, {})
+            is_untouched = own.get("ema") is average and average._version == version
+            if is_untouched and not own.get("step") and average.shape == param.shape:
+                self._unstarted[param] = average.copy_(param), average._version
+            else:
+                del self._unstarted[param]
 
     def _shared_norm(self) -> sharding.SharedNorm:
         params, settings = list(chain(*self._lists)), self._given
@@ -127,7 +150,8 @@ class TorchEngine(Engine):
     def start_switched_on(self, groups: TorchGroups, state: TorchState) -> None:
         """If an option has switched an array on, start it now, so that a state dict has it."""
         for group in groups:
-            needed = {x.name for x in parse_group(group, self.groups.rule, self._given).rule.states}
+            states = parse_group(group, self.groups.rule, self._given).rule.states
+            needed = {x.name for x in states if not x.restarts_count}  # torch starts those itself
             for own in filter(None, map(state.get, group["params"])):
                 if needed - {key.removesuffix(codes_key("")) for key in own}:
                     call = self._call(groups, state)

@@ -192,6 +192,9 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.settle()
         return {**super().__getstate__(), "_rule": self._rule, "_settings": self._settings}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._engine.deepcopy(self, memo)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_rule" in state:  # load_state_dict comes here too, with only the state and the groups

@@ -118,6 +118,8 @@ def take_in(
             holder = TensorHolder(param, live.get(param, {}), label, options)
             state[param] = new_state(group)
             state[param].update(_converted(holder, own))
+            if "ema" not in own:  # it starts from the weights that the next step finds
+                state[param].pop("ema", None)
     for group in counted_in:
         group.pop("step", None)
     return loaded, state

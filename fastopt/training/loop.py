@@ -1,8 +1,7 @@
 """A training loop for models that supply their own gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,14 @@ from tqdm import tqdm
 from fastopt import rules, validation
 from fastopt.arrays import views
 from fastopt.arrays.memory import assign, on_host
-from fastopt.checkpoint import rates
-from fastopt.optim import files, snapshot
 from fastopt.optim.optimizer import Optimizer
 from fastopt.schedules import Performance, Plateau, observers
-from fastopt.system.atomic import FilePath, require_replaceable
+from fastopt.system.atomic import FilePath
 from fastopt.system.interrupts import uninterrupted
 
 from .batches import Dataset, LossAndGrads, mean_loss_and_grads
 from .history import History
+from .resuming import resume
 
 
 def fit(
@@ -61,11 +59,8 @@ def fit(
     # What a resumed run must share with the one that it continues.
     run = {"samples": dataset.size, "batch_size": batch_size, "seed": seed}
     run |= {"lookahead": bool(lookahead), "validate": validate is not None}
-    with opt.engine.exclusive():
-        opt.engine.refresh()
-        asked = [snapshot.described_options(opt.engine), *snapshot.described_groups(opt.engine)]
-    if checkpoint is not None and require_replaceable(checkpoint).exists():
-        history = files.load(opt.engine, checkpoint, partial(_resume, run, asked))
+    if checkpoint is not None:
+        history, save = resume(opt.engine, checkpoint, run)
     judge = _Judge(opt, validate)
 
     steps = -(-dataset.size // (batch_size or dataset.size))
@@ -89,8 +84,7 @@ def fit(
             judge.end_epoch(history)
             bar.set_postfix_str(_latest(history), refresh=False)
             if checkpoint is not None:
-                section = {"run": run, "asked": asked, "history": vars(history)}
-                files.save(opt.engine, checkpoint, fit=section)
+                save()
     return history
 
 
@@ -110,28 +104,6 @@ def _require_plain_momentum(opt: Optimizer) -> None:
         raise ValueError("lookahead=True is another form of nesterov=True: use only one of them")
 
 
-def _resume(run: Mapping[str, Any], asked: list[Any], values: Mapping[str, Any]) -> History:
-    """`asked` are the options and groups as this call finds them. A value that differs from what
-    the saved run was asked for is followed. The others go on as that run left them."""
-    match values:
-        case {
-            "fit": {"run": dict(saved_run), "history": dict(history)} as section,
-            "optimizer": {"options": dict(options), "param_groups": list(groups)},
-        }:
-            for name, value in run.items():
-                if saved_run.get(name) != value:
-                    raise ValueError(f"its run had {name}={saved_run.get(name)}, not {value}")
-            saved = [options, *groups]
-            for now, then, own in zip(asked, section.get("asked", saved), saved, strict=False):
-                for name in now.keys() - {"params", "state_dtype", "master_weights"}:
-                    if rates.differ(now[name], then.get(name)):
-                        if rates.learns(own.get(name)) and rates.learns(now[name]):
-                            raise ValueError(f"its run had lr={then[name]}, not {now[name]}")
-                        own[name] = None if name == "lr" else now[name]  # None keeps the present
-            return History(**history)
-    raise ValueError("fit did not write it. Call opt.load on it, and give fit another file")
-
-
 def _keep_weights(opt: Optimizer) -> Callable[[], None]:
     """Returns a function that brings the present weights back."""
     kept = [(x, np.array(on_host(x))) for x in opt.engine.weights()]
@@ -149,7 +121,7 @@ def _keep_weights(opt: Optimizer) -> Callable[[], None]:
 def _weights_ahead(opt: Optimizer) -> Iterator[None]:
     """The model reads its own arrays, so the look-ahead point goes into those for a while. No
     other thread or signal handler gets to save them meanwhile."""
-    with opt.engine.exclusive():
+    with opt.engine.open_step(prepare=opt.engine.follow_options):
         points = opt.engine.structure.flatten(opt.lookahead(), "the points")
         restore = _keep_weights(opt)
         try:

@@ -44,3 +44,9 @@ def test_edits_between_dropped_steps_do_not_restart_the_count():
 def test_skipping_that_was_asked_for_has_no_limit(backend):
     opt = fastopt.Adam([np.zeros(3), np.zeros(2)], backend=backend, on_nonfinite="skip")
     assert all(whole(opt, BAD).skipped for _ in range(150))
+
+
+def test_update_does_not_take_many_tensors_for_many_steps():
+    rule = fastopt.rules.SGD()
+    for weights in np.zeros((150, 2)):
+        assert fastopt.update(rule, weights, BAD[1], {}, step=1, grad_scale=4.0).skipped

@@ -1,5 +1,6 @@
 """An edit to a group means the same on every front that has `param_groups`."""
 
+import copy
 import gc
 import weakref
 
@@ -207,3 +208,23 @@ def test_a_subnormal_option_is_zero_on_every_backend(backend):
     for _ in range(2):
         opt.step(np.ones(3))
     assert opt.params.tolist() == [-2.0] * 3
+
+
+def test_an_array_stays_the_rate_through_the_setter_and_a_copy():
+    opt, rate = fastopt.SGD(np.zeros(1)), np.array(1.0)
+    opt.lr = rate
+    for own, own_rate in (copy.deepcopy((opt, rate)), (opt, rate)):
+        own_rate[...] = 10
+        assert own.step(np.ones(1)).lr == 10
+
+
+def test_momentum_that_was_just_switched_on_starts_undamped_after_an_export():
+    for loader in (torch.optim.SGD, fastopt.torch.SGD):
+        param = torch.zeros(1)
+        param.grad = torch.ones(1)
+        opt, loaded = fastopt.torch.SGD([param], lr=1.0, dampening=0.5), loader([param])
+        opt.step()
+        opt.param_groups[0]["momentum"] = 0.9
+        loaded.load_state_dict(opt.state_dict())
+        loaded.step()
+        assert param.item() == -2

@@ -1,5 +1,7 @@
 """Signal handlers, Ctrl-C, other threads and forks see a whole number of steps."""
 
+import copy
+import faulthandler
 import itertools
 import os
 import signal
@@ -7,7 +9,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import chaos
 import numpy as np
@@ -121,11 +124,53 @@ def test_inside_a_step_in_buckets_its_thread_is_refused_and_others_wait(tmp_path
             for call in (run.step, run.save, run.load, run.buckets, run.opt.state_dict):
                 with pytest.raises(RuntimeError, match="a step is under way"):
                     call()
+            assert run.opt.read_master()["strided"][0] == -3
             saving = pool.submit(run.save)
             with pytest.raises(TimeoutError):
                 saving.result(timeout=0.1)
             pool.submit(step.update, {"strided": None, "plain": run.grads["plain"]}).result()
         assert saving.result() == 2
+
+
+def test_another_thread_may_end_a_step_in_buckets(tmp_path):
+    run, saves = Run(tmp_path, "auto", SMALL), []
+    with handling(signal.SIGTERM, lambda *_: saves.append(run.save())):
+        stack = ExitStack()
+        step = stack.enter_context(run.opt.begin_step())
+        signal.raise_signal(signal.SIGTERM)
+        step.update(run.grads)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(stack.close).result()
+        assert saves == [2]
+
+
+def test_a_handler_in_c_stays_in_place(tmp_path):
+    with handling(signal.SIGUSR1, lambda *_: None), open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, chain=True)
+        Run(tmp_path, "auto", SMALL).buckets()
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    assert "most recent call first" in (tmp_path / "dump").read_text()
+
+
+@pytest.mark.parametrize("front", [fastopt, fastopt.torch])
+def test_a_deep_copy_has_whole_steps_while_another_thread_steps(front):
+    param, done = torch.zeros(200_000, dtype=torch.float64), threading.Event()
+    param.grad = torch.ones_like(param)
+    opt = front.SGD([param], lr=1.0, momentum=1.0)
+    step = opt.step if front is fastopt.torch else partial(opt.step, [param.grad])
+    step()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: [step() for _ in iter(partial(done.wait, 1e-4), True)])
+        try:
+            twins = [copy.deepcopy(opt) for _ in range(10)]
+        finally:
+            done.set()
+    for twin in twins:
+        (state,) = twin.state_dict()["state"].values()
+        steps, (weights,) = int(state["step"]), twin.param_groups[0]["params"]
+        assert (state["momentum_buffer"] == steps).all()
+        assert (weights == -steps * (steps + 1) / 2).all()
 
 
 def test_a_second_ctrl_c_ends_a_step_in_buckets_that_hangs(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ OPTIONS = {"lr": 0.0, "ema_decay": 0.999}
         lambda opt: None,
         lambda opt: opt.prepare(),
         lambda opt: opt.ema,
+        lambda opt: opt.reset_rows(0, [1]),
         lambda opt: opt.load_state_dict(opt.state_dict()),
         lambda opt: opt.step(np.full(300, np.nan), grad_scale=2.0),
     ],
@@ -45,17 +46,38 @@ def test_so_it_is_in_buckets_and_after_write_master():
     assert (opt.ema == 5).all()
 
 
-def test_an_average_that_the_caller_wrote_is_kept():
-    opt = fastopt.Adam(np.zeros(3), **OPTIONS)
-    opt.ema[...] = 1.0
-    opt.step(np.ones(3))
-    np.testing.assert_allclose(opt.ema, 0.999)
+def test_an_average_that_the_caller_wrote_or_loaded_is_kept():
+    opt, loaded = (fastopt.Adam(np.zeros(100), **OPTIONS) for _ in range(2))
+    opt.ema[37] = 1.0
+    loaded.load_state_dict(opt.state_dict())
+    for own in (opt, loaded):
+        own.step(np.ones(100))
+        assert own.ema[37] == pytest.approx(0.999)
 
 
-def test_torch_starts_it_with_the_first_gradient():
-    model = torch.nn.Linear(3, 1, bias=False)
-    opt = fastopt.torch.Adam(model.parameters(), **OPTIONS)
-    model.load_state_dict({"weight": torch.full((1, 3), 5.0)})
-    model(torch.ones(3)).backward()
+def skip_a_step(opt, param):
+    param.grad = torch.full((3,), torch.nan)
     opt.step()
-    assert (opt.state[model.weight]["ema"] == 5).all()
+
+
+def load_torchs_state(opt, param):
+    theirs, param.grad = torch.optim.Adam([param], lr=0.0), torch.ones(3)
+    theirs.step()
+    opt.load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "meanwhile",
+    [lambda *_: None, lambda opt, _: opt.share_memory(), skip_a_step, load_torchs_state],
+)
+def test_so_it_is_in_torch(meanwhile, mode):
+    param = torch.nn.Parameter(torch.zeros(3))
+    opt = fastopt.torch.Adam([param], on_nonfinite="skip", **OPTIONS)
+    meanwhile(opt, param)
+    for value, average in ((5.0, 5.0), (7.0, 5.002)):
+        param.data.fill_(value)
+        param.grad = torch.ones(3)
+        with mode():
+            opt.step()
+        assert opt.state[param]["ema"].tolist() == pytest.approx([average] * 3)

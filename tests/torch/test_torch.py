@@ -387,4 +387,4 @@ def test_a_caught_error_does_not_make_the_next_step_unscale_twice():
     opt.zero_grad()
     scaler.scale(param.sum()).backward()
     scaler.step(opt)
-    assert opt.last_step.grad_norm == 1.0
+    assert opt.state[param]["exp_avg"].item() == pytest.approx(0.1)

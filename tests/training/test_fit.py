@@ -2,6 +2,7 @@ import re
 import runpy
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from table import bfloat16, bits, each, normal
 
 import fastopt
 from fastopt import Rows, fit
+from fastopt.checkpoint import tensorfile
 from fastopt.schedules import Cosine, Performance, Plateau, Verdict, Warmup
 
 X = normal((50, 4), np.float64)
@@ -333,23 +335,63 @@ def test_a_resumed_run_follows_the_options_that_changed(tmp_path):
     assert opt.state_dict()["options"]["max_grad_norm"] == 9.0
 
 
-def test_a_resumed_run_keeps_what_its_own_code_had_edited(tmp_path):
-    def train(epochs):
-        opt, loss_and_grads = regression()
-
-        def validate():
-            opt.lr /= 2
-            return 1.0
-
-        options = {"validate": validate, "checkpoint": tmp_path / "run"}
-        return fit(opt, loss_and_grads, (X, Y), epochs=epochs, **options)
-
-    train(2)
-    assert train(4).lr == [0.1, 0.05, 0.025, 0.0125]
-
-
 def test_a_changed_schedule_that_has_learnt_is_refused_by_name(tmp_path):
     options = {"validate": lambda: 1.0, "checkpoint": tmp_path / "run"}
     fit(*regression(lr=Plateau(0.1)), (X, Y), epochs=2, **options)
     with pytest.raises(ValueError, match=r"its run had lr=.*Plateau"):
         fit(*regression(lr=Plateau(0.2)), (X, Y), epochs=4, **options)
+
+
+def test_a_bare_optimizer_takes_the_files_options(tmp_path):
+    path, options = tmp_path / "run", {"momentum": 0.5, "ema_decay": 0.9, "max_grad_norm": 1.0}
+    fit(*regression(**options), (X, Y), epochs=2, checkpoint=path)
+    pair = regression(lr=fastopt.rules.SGD().lr), regression(**options)
+    fit(*pair[0], (X, Y), epochs=4, checkpoint=path)
+    fit(*pair[1], (X, Y), epochs=4)
+    assert bits(pair[0][0]) == bits(pair[1][0])
+
+
+def test_a_default_rate_is_followed_once_the_saved_one_has_run_out(tmp_path):
+    path, rate = tmp_path / "run", fastopt.rules.SGD().lr
+    fit(*regression(lr=Cosine(0.1, 0, 2)), (X, Y), epochs=2, checkpoint=path)
+    assert fit(*regression(lr=rate), (X, Y), epochs=4, checkpoint=path).lr[2:] == [rate] * 2
+
+
+def test_a_stopped_run_goes_on_with_a_new_rate_and_new_state(tmp_path):
+    options = {"validate": lambda: 1.0, "epochs": 9, "checkpoint": tmp_path / "run"}
+    assert fit(*regression(lr=Performance(0.1)), (X, Y), **options).stopped
+    opt, loss_and_grads = regression(momentum=0.5, ema_decay=0.9)
+    assert fit(opt, loss_and_grads, (X, Y), **options).epochs == 9
+    assert opt.state_dict()["state"]["0"].keys() == {"step", "momentum_buffer", "ema"}
+
+
+@pytest.mark.parametrize("says_what_was_asked", [True, False])
+def test_edits_outlive_several_calls_and_a_restart(tmp_path, says_what_was_asked):
+    path, (opt, loss_and_grads) = tmp_path / "run", regression()
+
+    def validate():
+        opt.lr /= 2
+        return 1.0
+
+    for epochs in (1, 2, 3):
+        fit(opt, loss_and_grads, (X, Y), epochs=epochs, validate=validate, checkpoint=path)
+    if not says_what_was_asked:  # as in a file of 0.1.0
+        file = tensorfile.TensorFile(path, "optimizer")
+        del file.values["fit"]["asked"]
+        tensorfile.write(path, "optimizer", file.values, file.arrays)
+    history = fit(*regression(), (X, Y), epochs=4, validate=lambda: 1.0, checkpoint=path)
+    assert history.lr == [0.1, 0.05, 0.025, 0.0125]
+
+
+def test_a_worker_may_read_the_step_count_at_the_look_ahead_point():
+    (opt, loss_and_grads), seen = regression(momentum=0.5), []
+
+    def with_a_worker(x, y):
+        seen.append(pool.submit(lambda: opt.steps_taken).result(timeout=10))
+        with pytest.raises(RuntimeError, match="a step is under way"):
+            opt.state_dict()
+        return loss_and_grads(x, y)
+
+    with ThreadPoolExecutor(1) as pool:
+        fit(opt, with_a_worker, (X, Y), epochs=2, lookahead=True)
+    assert seen == [0, 1]
