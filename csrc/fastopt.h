@@ -58,7 +58,8 @@ typedef enum fastopt_status {
     FASTOPT_UNSUPPORTED_WITH_ROWS,
     FASTOPT_RESERVED_FIELD,
     FASTOPT_UNKNOWN_ISA,
-    FASTOPT_OUT_OF_MEMORY
+    FASTOPT_OUT_OF_MEMORY,
+    FASTOPT_SHARED_ARRAY
 } fastopt_status;
 
 enum fastopt_dtype {
@@ -118,7 +119,7 @@ typedef struct fastopt_rule {
     double slots[FASTOPT_SLOTS]; /* the rule's other hyperparameters: reach them by name */
 } fastopt_rule;
 
-/* A parameter's own count of steps. All zero before the first. */
+/* A parameter's own count of steps, which each call advances. All zero before the first. */
 typedef struct fastopt_clock {
     int64_t step;
     double mu_product; /* NAdam; not read while step is 0 */
@@ -126,7 +127,8 @@ typedef struct fastopt_clock {
 
 /* One contiguous array of weights, and everything that goes with it. Arithmetic is float64 for
  * float64 weights and float32 otherwise: "wide" below means that type. Arrays are aligned to their
- * element, and nothing that a step writes may overlap another array of the same call. */
+ * element, and nothing that a step writes may overlap another array of the same call. A step
+ * refuses two written arrays, or clocks, that start at one address. */
 typedef struct fastopt_param {
     const fastopt_rule *rule;
     int64_t size; /* elements */
@@ -135,7 +137,8 @@ typedef struct fastopt_param {
     void *copy; /* optional: receives the weights that the step updates */
 
     /* Sparse gradients: `grad` holds row_count rows of row_width elements, for the rows that `rows`
-     * names in any order. Duplicates are summed first, in order. Other rows keep their bits. */
+     * names in any order. Duplicates are summed first, in order. Other rows keep their bits.
+     * Set `sparse` with them; without it, `rows` and `row_count` must be zero. */
     const int64_t *rows;
     int64_t row_count; /* below 2^31 */
     int64_t row_width; /* also needed by a rule that has state for each row */
@@ -233,9 +236,10 @@ FASTOPT_API fastopt_status fastopt_state_init(fastopt_param *param, const fastop
 
 /* One step on `count` parameters. `options` and `result` may be NULL.
  *
- * Bad gradients never reach weights or state. With skip_nonfinite the step is dropped (zero_grads
- * still zeroes) and the status is FASTOPT_OK. Otherwise the status is FASTOPT_NONFINITE_GRADIENT:
- * when a norm was needed nothing is written, and when not, the bad elements alone stay put. */
+ * Bad gradients never reach weights or state. With skip_nonfinite the step is dropped and the
+ * status is FASTOPT_OK. Otherwise the status is FASTOPT_NONFINITE_GRADIENT: when a norm was needed
+ * the step is dropped too, and when not, the bad elements alone stay put. zero_grads zeroes in all
+ * three. */
 FASTOPT_API fastopt_status fastopt_step(const fastopt_param *params, int64_t count,
                                         const fastopt_options *options, fastopt_result *result);
 

@@ -110,6 +110,7 @@ typedef struct {
     const fastopt_rule *rule; /* NULL when empty */
     fastopt_clock clock;
     int dtype;
+    double tiny; /* the smallest normal number that arithmetic and state both hold */
     rule_needs needs;
     double constants[24];
 } preparation_cache;
@@ -136,8 +137,13 @@ fastopt_status fastopt_check_description(const fastopt_param *param);
 fastopt_status fastopt_check_options(const fastopt_options *options);
 fastopt_status fastopt_check_gradients(const fastopt_param *params, int64_t count,
                                        int64_t *culprit);
-fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count, int64_t *culprit,
+fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count,
+                                    const fastopt_options *options, int64_t *culprit,
                                     int *reductions);
+
+/* sharing.c: a parameter that repeats an array or a clock, or -1. Expects valid parameters. */
+int64_t fastopt_find_shared_array(const fastopt_param *params, int64_t count,
+                                  const fastopt_options *options);
 
 /* rows.c: one entry per parameter in one block to free(), or NULL when no gradient is sparse. */
 fastopt_status fastopt_find_distinct_rows(const fastopt_param *params, int64_t count,

@@ -18,13 +18,15 @@ const char *fastopt_status_message(int32_t status) {
         [FASTOPT_BAD_DTYPE] = "a dtype is unknown, or not one that its array can have",
         [FASTOPT_BAD_ALIGNMENT] = "an array is not aligned to its element",
         [FASTOPT_BAD_CLOCK] = "a clock's step or product is out of range",
-        [FASTOPT_BAD_ROW] = "a row index is below zero or past the end",
+        [FASTOPT_BAD_ROW] =
+            "a row index is below zero or past the end, or rows are given without `sparse`",
         [FASTOPT_UNSUPPORTED_WITH_ROWS] =
             "sparse rows work with neither int8 state nor a weight average",
         [FASTOPT_RESERVED_FIELD] =
             "a reserved field is not zero: the caller may need a newer library",
         [FASTOPT_UNKNOWN_ISA] = "the instruction set is unknown, or this processor lacks it",
         [FASTOPT_OUT_OF_MEMORY] = "out of memory",
+        [FASTOPT_SHARED_ARRAY] = "an array or a clock is given twice: each parameter needs its own",
     };
     return status >= 0 && (size_t)status < LENGTH(messages) ? messages[status] : "unknown status";
 }

@@ -83,9 +83,8 @@ static bool norm_pass(step_context *step) {
     if (!o->skip_nonfinite) {
         step->result->culprit = find_culprit(call, step->host);
         step->status = FASTOPT_NONFINITE_GRADIENT;
-    } else if (o->zero_grads) {
-        zero_gradients(call);
     }
+    if (o->zero_grads) zero_gradients(call);
     return false;
 }
 
@@ -148,7 +147,8 @@ fastopt_status fastopt_step(const fastopt_param *params, int64_t count,
     distinct_rows *rows = NULL;
     int reductions = 0;
     fastopt_status status = fastopt_check_options(options);
-    if (!status) status = fastopt_check_params(params, count, &result->culprit, &reductions);
+    if (!status)
+        status = fastopt_check_params(params, count, options, &result->culprit, &reductions);
     if (!status) status = fastopt_find_distinct_rows(params, count, &rows);
     if (!status)
         status = take_step(&(call){params, count, rows, options, reductions}, host, result);

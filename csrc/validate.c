@@ -56,13 +56,14 @@ static fastopt_status check_gradient(const fastopt_param *p) {
     TRY(check_size(p, p->sparse));
     REQUIRE(is_float(p->grad_dtype), FASTOPT_BAD_DTYPE);
     REQUIRE(is_aligned(p->grad, dtype_size(p->grad_dtype)), FASTOPT_BAD_ALIGNMENT);
-    return p->sparse ? check_rows(p) : FASTOPT_OK;
+    if (p->sparse) return check_rows(p);
+    return p->rows || p->row_count ? FASTOPT_BAD_ROW : FASTOPT_OK;
 }
 
 static fastopt_status check_state(const fastopt_param *p, const rule_traits *traits,
                                   rule_needs needs) {
     int wide = wide_dtype(p);
-    bool empty = p->size == 0;
+    bool empty = p->size == 0, no_gradient = empty || (p->sparse && p->row_count == 0);
     REQUIRE(p->clock && (empty || (p->weights && (p->history || !needs.earlier_steps))),
             FASTOPT_NULL_POINTER);
     REQUIRE(is_aligned(p->clock, sizeof(int64_t)) && is_aligned(p->low_bits, sizeof *p->low_bits) &&
@@ -73,6 +74,7 @@ static fastopt_status check_state(const fastopt_param *p, const rule_traits *tra
             FASTOPT_BAD_CLOCK);
     REQUIRE(is_float(p->copy_dtype) && (!p->low_bits || dtype_size(p->weight_dtype) == 2),
             FASTOPT_BAD_DTYPE);
+    REQUIRE(no_gradient || p->grad != p->weights, FASTOPT_SHARED_ARRAY);
     REQUIRE(!(p->sparse && p->ema), FASTOPT_UNSUPPORTED_WITH_ROWS);
     for (int s = 0; s < needs.state_count; s++) {
         int dtype = p->state_dtype[s];
@@ -84,6 +86,7 @@ static fastopt_status check_state(const fastopt_param *p, const rule_traits *tra
         REQUIRE(is_aligned(p->state[s], dtype_size(dtype)) &&
                     is_aligned(p->scales[s], sizeof(float)),
                 FASTOPT_BAD_ALIGNMENT);
+        REQUIRE(no_gradient || p->grad != p->state[s], FASTOPT_SHARED_ARRAY);
         REQUIRE(!(p->sparse && coded), FASTOPT_UNSUPPORTED_WITH_ROWS);
     }
     return FASTOPT_OK;
@@ -133,7 +136,10 @@ fastopt_status fastopt_check_gradients(const fastopt_param *params, int64_t coun
     return check_each(params, count, culprit, NULL);
 }
 
-fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count, int64_t *culprit,
+fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count,
+                                    const fastopt_options *options, int64_t *culprit,
                                     int *reductions) {
-    return check_each(params, count, culprit, reductions);
+    TRY(check_each(params, count, culprit, reductions));
+    *culprit = fastopt_find_shared_array(params, count, options);
+    return *culprit < 0 ? FASTOPT_OK : FASTOPT_SHARED_ARRAY;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #define NOISE_STRIDE 0x9E3779B1u /* 2^32 over the golden ratio */
+#define NOISE_SHUFFLER 0xB82F1E52u
 
 typedef struct {
     uint32_t weights, state[FASTOPT_MAX_STATES];
@@ -16,17 +17,46 @@ INLINE uint64_t scramble(uint64_t x) {
     return x ^ x >> 31;
 }
 
-/* Weights get a fresh phase at each step. State advances by an irrational turn instead, so that a
- * slow decay crosses code steps at even intervals, and not in random bursts. */
-INLINE noise_phases phases_at(uint64_t seed, const fastopt_param *param, int64_t step) {
-    static const uint32_t turn[FASTOPT_MAX_STATES] = {0x6A09E667, 0x9E3779B9, 0xBB67AE85,
-                                                      0xA54FF53A};
-    uint64_t key = scramble(scramble(seed) + (uint64_t)param->id);
+INLINE uint64_t noise_key(uint64_t seed, const fastopt_param *param) {
+    return scramble(scramble(seed) + (uint64_t)param->id);
+}
+
+INLINE uint32_t reverse_bits(uint32_t x) {
+    x = (x >> 1 & 0x55555555) | (x & 0x55555555) << 1;
+    x = (x >> 2 & 0x33333333) | (x & 0x33333333) << 2;
+    x = (x >> 4 & 0x0F0F0F0F) | (x & 0x0F0F0F0F) << 4;
+    return __builtin_bswap32(x);
+}
+
+/* Noise that is stratified in time: each aligned run of 2^k steps puts one value into each 2^-k of
+ * the range, so a slow decay crosses code steps at even intervals, and not in random bursts. The
+ * order within a run is random, so steps that are any period apart see no pattern.
+ *
+ * Reversing the step's bits gives the strata. Adding, and multiplying by an even number, then flip
+ * each bit by a hash of the lower ones alone, which shuffles the strata and keeps them. */
+INLINE uint32_t stratified_noise(uint64_t key, int64_t step, int slot) {
+    uint32_t x = reverse_bits((uint32_t)step) + (uint32_t)(key >> 8 * slot);
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; round++) x ^= x * NOISE_SHUFFLER;
+    return x;
+}
+
+/* Weights get an independent phase at each step, and state a stratified one. */
+INLINE noise_phases phases_at(uint64_t seed, const fastopt_param *param, int64_t step,
+                              int state_count) {
+    uint64_t key = noise_key(seed, param);
     uint32_t start = (uint32_t)param->offset * NOISE_STRIDE;
     noise_phases phases = {.weights = start + (uint32_t)scramble(key + (uint64_t)step)};
-    for (int k = 0; k < FASTOPT_MAX_STATES; k++)
-        phases.state[k] = start + (uint32_t)key + (uint32_t)step * turn[k];
+    for (int k = 0; k < state_count; k++) phases.state[k] = start + stratified_noise(key, step, k);
     return phases;
+}
+
+/* In (-1/2, 1/2), for rounding the average. A parameter's elements share it, which leaves each
+ * one's rounding unbiased and keeps it out of the loop. */
+INLINE double average_noise(uint64_t seed, const fastopt_param *param, int64_t step) {
+    return ((stratified_noise(noise_key(seed, param), step, FASTOPT_MAX_STATES) >> 9) + 0.5) *
+               0x1p-23 -
+           0.5;
 }
 
 /* Evenly spread noise for the vector that starts at `element`. */

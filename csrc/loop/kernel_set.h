@@ -25,7 +25,7 @@
         return name##_inlined(shape, k, x, n);                                                     \
     }                                                                                              \
     static void name##_prepare_into(preparation_cache *cache) {                                    \
-        name##_constants own = name##_prepare(cache->rule, cache->clock);                          \
+        name##_constants own = name##_prepare(cache->rule, cache->clock, cache->tiny);             \
         _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");           \
         memcpy(cache->constants, &own, sizeof own);                                                \
     }
@@ -76,20 +76,28 @@ static conditioning conditioning_of(const fastopt_rule *rule, const step_extras 
 }
 
 /* Narrow state has float32's range, whatever the arithmetic. */
-static real_bits guard_margin(storage f) {
-    real limit = BY_REAL(0x1p127f, 0x1p1023);
-    for (int s = 0; s < f.shape.state_count; s++)
-        if (f.state[s] != WIDE) limit = 0x1p127f;
+static bool has_float32_range(const fastopt_param *p) {
+    if (REAL_BITS == 32) return true;
+    bool narrow = false;
+    for (int s = needs_of(traits[p->rule->kind], p->rule).state_count; s-- > 0;)
+        narrow |= p->state_dtype[s] != WIDE;
+    return narrow;
+}
+
+static real_bits guard_margin(const preparation_cache *cache) {
+    real limit = (real)(2 / cache->tiny); /* half of the largest float */
     return SIGN_BIT - ((bitvec)splat(limit))[0];
 }
 
 static void refresh(preparation_cache *cache, const fastopt_param *p) {
     const fastopt_rule *rule = p->rule;
-    if (cache->rule == rule && cache->dtype == WIDE &&
+    double tiny = has_float32_range(p) ? 0x1p-126 : 0x1p-1022;
+    if (cache->rule == rule && cache->dtype == WIDE && cache->tiny == tiny &&
         memcmp(&cache->clock, p->clock, sizeof *p->clock) == 0)
         return;
     cache->rule = rule;
     cache->dtype = WIDE;
+    cache->tiny = tiny;
     cache->clock = *p->clock;
     cache->needs = needs_of(traits[rule->kind], rule);
     code[rule->kind].prepare(cache);
@@ -99,11 +107,15 @@ static prepared prepare(const fastopt_param *p, storage f, const step_extras *ex
                         const preparation_cache *cache) {
     const fastopt_rule *rule = p->rule;
     double decay = rule->decoupled_weight_decay ? 1 - rule->lr * rule->weight_decay : 1;
+    int64_t step = p->clock->step + 1;
+    double ema_noise = p->ema ? average_noise(extras->seed, p, step) : 0;
     return (prepared){
         .param = p,
-        .k = {conditioning_of(rule, extras), (real)decay, guard_margin(f), cache->constants},
-        .noise = is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, p->clock->step + 1),
+        .k = {conditioning_of(rule, extras), (real)decay, guard_margin(cache), cache->constants},
+        .noise =
+            is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, step, f.shape.state_count),
         .ema_rate = (real)(1 - rule->ema_decay),
+        .ema_dither = (real)ema_noise * EPSILON,
         .earlier_steps = cache->needs.earlier_steps,
         .zero_grads = extras->zero_grads,
         .has_extras = p->ema || p->copy || extras->zero_grads,

@@ -18,7 +18,8 @@ typedef struct {
     const fastopt_param *param;
     step_constants k;
     noise_phases noise;
-    real ema_rate;
+    real ema_rate;         /* 1 - ema_decay */
+    real ema_dither;       /* within EPSILON / 2 of zero */
     int32_t earlier_steps; /* in a WINDOW_SUM */
     bool zero_grads;
     bool has_extras; /* an average, a copy or zeroing */
@@ -35,19 +36,31 @@ INLINE bool is_wide(storage f) {
     return wide;
 }
 
-INLINE void update_average(real *average, const real *weights, real rate, int n) {
+/* A slow average moves by less than its last place, which rounding to nearest would lose. So the
+ * move is dithered by less than half the gap to one of the average's two neighbours. */
+INLINE void update_average(real *average, const real *weights, real rate, real dither, int n) {
+    real side = dither < 0 ? 1 - EPSILON / 2 : 1; /* the gap is halved below a power of two */
+    real bound = rate == 1 ? 0 : (real)INFINITY;
     EACH_VECTOR (i, n, LANES) {
         vec old = load_real(average + i, n - i), weight = load_real(weights + i, n - i);
-        vec gap = weight - old;
-        /* An infinite weight is its own average. */
-        store_real(average + i, choose((bitvec)(gap - gap == 0), old + rate * gap, weight), n - i);
+        vec gap = weight - old, moved = old + (rate * gap + dither * binade(side * old));
+        /* An infinite weight is its own average, and so is any weight with no decay. */
+        if (UNLIKELY(!all_below(absolute(gap), bound)))
+            moved = choose((bitvec)(absolute(gap) < bound), moved, weight);
+        store_real(average + i, moved, n - i);
     }
 }
 
 NOINLINE void apply_extras(const prepared *step, const real *weights, run r, int64_t column,
                            int n) {
     const fastopt_param *p = step->param;
-    if (p->ema) update_average((real *)p->ema + r.at + column, weights, step->ema_rate, n);
+    if (p->ema) {
+        real *average = (real *)p->ema + r.at + column;
+        if (n == TILE) /* a constant size unrolls */
+            update_average(average, weights, step->ema_rate, step->ema_dither, TILE);
+        else
+            update_average(average, weights, step->ema_rate, step->ema_dither, n);
+    }
     if (p->copy) write_floats(weights, p->copy, p->copy_dtype, r.at + column, n);
     if (step->zero_grads) zero_gradient(p, p->grad_dtype, r.gradient, column, n);
 }

@@ -28,9 +28,9 @@ typedef struct {
     real lr, gamma, eps;
 } adadec_constants;
 
-static adadec_constants adadec_prepare(const fastopt_rule *r, fastopt_clock clock) {
-    (void)clock;
-    return (adadec_constants){(real)r->lr, (real)r->gamma, epsilon_of(r->eps, true).inside};
+static adadec_constants adadec_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
+    double lost = underflow(r->gamma, clock, tiny) * r->window;
+    return (adadec_constants){(real)r->lr, (real)r->gamma, epsilon_of(r->eps, true, lost).inside};
 }
 
 INLINE vec adadec_step(adadec_constants k, element *e) {

@@ -17,18 +17,20 @@ static const rule_traits adadelta_traits = {
 };
 
 typedef struct {
-    real lr, eps;
+    real lr, s_eps, u_eps;
     mix average;
 } adadelta_constants;
 
-static adadelta_constants adadelta_prepare(const fastopt_rule *r, fastopt_clock clock) {
-    (void)clock;
-    return (adadelta_constants){(real)r->lr, epsilon_of(r->eps, true).inside, decay_by(r->rho)};
+static adadelta_constants adadelta_prepare(const fastopt_rule *r, fastopt_clock clock,
+                                           double tiny) {
+    double lost = underflow(r->rho, clock, tiny);
+    return (adadelta_constants){(real)r->lr, epsilon_of(r->eps, true, lost).inside,
+                                epsilon_of(r->eps, true, 0).inside, decay_by(r->rho)};
 }
 
 INLINE vec adadelta_step(adadelta_constants k, element *e) {
     vec s = e->state[0] = blend(k.average, e->state[0], e->g2);
-    vec delta = e->g / square_root(s + k.eps) * square_root(e->state[1] + k.eps);
+    vec delta = e->g / square_root(s + k.s_eps) * square_root(e->state[1] + k.u_eps);
     e->state[1] = blend(k.average, e->state[1], delta * delta);
     return k.lr * delta;
 }

@@ -29,9 +29,10 @@ typedef struct {
     epsilon eps;
 } adagrad_constants;
 
-static adagrad_constants adagrad_prepare(const fastopt_rule *r, fastopt_clock clock) {
+static adagrad_constants adagrad_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
     double lr = r->lr / (1 + (double)clock.step * r->lr_decay);
-    return (adagrad_constants){(real)lr, epsilon_of(r->eps, r->eps_inside_sqrt)};
+    return (adagrad_constants){(real)lr,
+                               epsilon_of(r->eps, r->eps_inside_sqrt, underflow(1, clock, tiny))};
 }
 
 INLINE vec adagrad_step(adagrad_constants k, element *e) {

@@ -33,14 +33,14 @@ typedef struct {
     epsilon eps;
 } adam_constants;
 
-static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock) {
+static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
     /* v's bias correction moves out of the root, into the step size and epsilon. */
-    double v_bias = bias_correction(r->beta2, clock);
+    double v_bias = bias_correction(r->beta2, clock), lost = underflow(r->beta2, clock, tiny);
     return (adam_constants){
         .m = decay_by(r->beta1),
         .v = decay_by(r->beta2),
         .step_size = (real)(r->lr * sqrt(v_bias) / bias_correction(r->beta1, clock)),
-        .eps = scaled_epsilon(r->eps, r->eps_inside_sqrt, v_bias),
+        .eps = scaled_epsilon(r->eps, r->eps_inside_sqrt, lost, v_bias),
     };
 }
 

@@ -21,12 +21,12 @@ typedef struct {
     real beta2, step_size, eps;
 } adamax_constants;
 
-static adamax_constants adamax_prepare(const fastopt_rule *r, fastopt_clock clock) {
+static adamax_constants adamax_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
     return (adamax_constants){
         .m = decay_by(r->beta1),
         .beta2 = (real)r->beta2,
         .step_size = (real)(r->lr / bias_correction(r->beta1, clock)),
-        .eps = epsilon_of(r->eps, false).outside,
+        .eps = (real)fmax(r->eps, sqrt(tiny)), /* so that u outlasts m */
     };
 }
 

@@ -21,8 +21,8 @@ typedef struct {
     mix direction, m;
 } lion_constants;
 
-static lion_constants lion_prepare(const fastopt_rule *r, fastopt_clock clock) {
-    (void)clock;
+static lion_constants lion_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
+    (void)clock, (void)tiny;
     return (lion_constants){(real)r->lr, decay_by(r->beta1), decay_by(r->beta2)};
 }
 

@@ -42,16 +42,17 @@ typedef struct {
     epsilon eps;
 } nadam_constants;
 
-static nadam_constants nadam_prepare(const fastopt_rule *r, fastopt_clock clock) {
+static nadam_constants nadam_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
     double t = step_number(clock), product = nadam_product(r, clock);
     double mu = nadam_momentum(r, t), mu_next = nadam_momentum(r, t + 1);
+    double v_correction = 1 / bias_correction(r->beta2, clock);
     return (nadam_constants){
         .m = decay_by(r->beta1),
         .v = decay_by(r->beta2),
         .ahead = {(real)(mu_next / (1 - product * mu_next)), (real)((1 - mu) / (1 - product))},
         .lr = (real)r->lr,
-        .v_correction = (real)(1 / bias_correction(r->beta2, clock)),
-        .eps = epsilon_of(r->eps, false),
+        .v_correction = (real)v_correction,
+        .eps = epsilon_of(r->eps, false, underflow(r->beta2, clock, tiny) * v_correction),
     };
 }
 

@@ -24,7 +24,7 @@ typedef struct {
     bool adaptive;
 } radam_constants;
 
-static radam_constants radam_prepare(const fastopt_rule *r, fastopt_clock clock) {
+static radam_constants radam_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
     double t = step_number(clock), v_bias = bias_correction(r->beta2, clock);
     double limit = 2 / (1 - r->beta2) - 1;
     double rho = limit - 2 * t * power(r->beta2, (uint64_t)clock.step + 1) / v_bias;
@@ -33,7 +33,7 @@ static radam_constants radam_prepare(const fastopt_rule *r, fastopt_clock clock)
         step_size *=
             sqrt(v_bias * (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho));
     return (radam_constants){decay_by(r->beta1), decay_by(r->beta2), (real)step_size,
-                             epsilon_of(r->eps, false), rho > 5};
+                             epsilon_of(r->eps, false, underflow(r->beta2, clock, tiny)), rho > 5};
 }
 
 INLINE vec radam_step(radam_constants k, element *e) {

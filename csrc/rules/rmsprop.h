@@ -33,10 +33,10 @@ typedef struct {
     bool centered;
 } rmsprop_constants;
 
-static rmsprop_constants rmsprop_prepare(const fastopt_rule *r, fastopt_clock clock) {
-    (void)clock;
+static rmsprop_constants rmsprop_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
+    double lost = underflow(r->alpha, clock, tiny);
     return (rmsprop_constants){(real)r->lr, (real)r->momentum, decay_by(r->alpha),
-                               epsilon_of(r->eps, r->eps_inside_sqrt), r->centered};
+                               epsilon_of(r->eps, r->eps_inside_sqrt, lost), r->centered};
 }
 
 INLINE vec rmsprop_step(rmsprop_constants k, element *e) {

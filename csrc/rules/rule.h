@@ -2,7 +2,8 @@
  *
  *   name_traits     its hyperparameters, state arrays and reductions: see ../traits.h
  *   name_constants  what one step needs besides the element itself
- *   name_prepare    those constants, worked out in float64 once per parameter
+ *   name_prepare    those constants, worked out in float64 once per parameter. `tiny` is the
+ *                   smallest number that does not flush to zero.
  *   name_step       updates the element's state, and returns what to subtract from its weight;
  *                   or, under `returns_weight`, the new weight
  *
@@ -25,22 +26,32 @@ typedef struct {
 INLINE mix decay_by(double beta) { return (mix){(real)beta, (real)(1 - beta)}; }
 INLINE vec blend(mix k, vec average, vec sample) { return k.old * average + k.fresh * sample; }
 
-/* The epsilon of a divisor. It never falls below what squaring loses to underflow, so that a zero
- * gradient gives a zero step even when eps is 0. */
+INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
+
+/* The most that flushing to zero can have taken from a sum of squares that decays by `beta`: at
+ * each step, the new term and the decayed sum. */
+INLINE double underflow(double beta, fastopt_clock clock, double tiny) {
+    double t = step_number(clock);
+    return 2 * tiny * (t * (1 - beta) > 1 ? 1 / (1 - beta) : t);
+}
+
+/* The epsilon of a divisor, inside its root and beside it. */
 typedef struct {
     real inside, outside;
 } epsilon;
 
-INLINE epsilon epsilon_of(double eps, bool inside_root) {
-    double floor = inside_root ? BY_REAL(0x1p-126, 0x1p-1022) : BY_REAL(0x1p-63, 0x1p-511);
-    real value = (real)(eps > floor ? eps : floor);
-    return inside_root ? (epsilon){.inside = value} : (epsilon){.outside = value};
+/* The root gets back what its sum may have `lost`, unless eps is large enough to hide that. So
+ * underflow never lengthens a step, and a zero gradient gives a zero step even when eps is 0. */
+INLINE epsilon epsilon_of(double eps, bool inside_root, double lost) {
+    if (eps < 0) eps = 0;
+    if (inside_root) return (epsilon){.inside = (real)(eps + lost)};
+    return (epsilon){eps * eps < 0x1p48 * lost ? (real)lost : 0, (real)eps};
 }
 
 /* For a divisor whose root is taken of `factor` times the quantity that eps was meant for. */
-INLINE epsilon scaled_epsilon(double eps, bool inside_root, double factor) {
-    if (inside_root) return epsilon_of(eps * factor, true);
-    return (epsilon){.outside = (real)(epsilon_of(eps, false).outside * sqrt(factor))};
+INLINE epsilon scaled_epsilon(double eps, bool inside_root, double lost, double factor) {
+    if (inside_root) return epsilon_of(eps * factor, true, lost);
+    return epsilon_of((real)eps * sqrt(factor), false, lost);
 }
 
 INLINE vec root(vec x, epsilon eps) { return square_root(x + eps.inside) + eps.outside; }
@@ -58,7 +69,6 @@ static double power(double base, uint64_t exponent) {
     return high + low;
 }
 
-INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
 INLINE double bias_correction(double beta, fastopt_clock clock) {
     if (step_number(clock) * (1 - fabs(beta)) > 40) return 1; /* the power is too small to show */
     return 1 - power(beta, (uint64_t)clock.step + 1);

@@ -35,7 +35,8 @@ typedef struct {
     bool nesterov;
 } sgd_constants;
 
-static sgd_constants sgd_prepare(const fastopt_rule *r, fastopt_clock clock) {
+static sgd_constants sgd_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
+    (void)tiny;
     double dampening = r->averaged_momentum ? r->momentum : clock.step == 0 ? 0 : r->dampening;
     mix m = {(real)r->momentum, (real)(1 - dampening)};
     return (sgd_constants){

@@ -2,6 +2,7 @@
 #pragma once
 
 #define SIGN_BIT ((real_bits)1 << (REAL_BITS - 1))
+#define EPSILON BY_REAL(FLT_EPSILON, DBL_EPSILON)
 
 /* Visits the start of each vector in a tile. Unrolling lets whole tiles stay in registers. */
 #define EACH_VECTOR(i, n, lanes) _Pragma("GCC unroll 8") for (int i = 0; i < (n); i += (lanes))
@@ -9,6 +10,9 @@
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec absolute(vec x) { return (vec)((bitvec)x & ~SIGN_BIT); }
 INLINE u32v choose_u32(i32v mask, u32v a, u32v b) { return ((u32v)mask & a) | (~(u32v)mask & b); }
+
+/* x with no mantissa: its sign, and its power of two. */
+INLINE vec binade(vec x) { return (vec)((bitvec)x & (bitvec)splat(-(real)INFINITY)); }
 
 INLINE vec sign(vec x) {
     bitvec unit = (bitvec)splat(1) | ((bitvec)x & SIGN_BIT);

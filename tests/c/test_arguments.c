@@ -131,6 +131,59 @@ TEST(bad_rows_are_refused) {
            UNSUPPORTED_WITH_ROWS);
 }
 
+TEST(rows_without_sparse_are_refused) {
+    SPARSE(p->sparse = false, BAD_ROW);
+    SPARSE((p->sparse = false, p->rows = NULL), BAD_ROW);
+    SPARSE((p->sparse = false, p->row_count = 0), BAD_ROW);
+}
+
+TEST(an_array_or_a_clock_given_twice_is_refused) {
+    DENSE(ADAM, p->clock = params[0].clock, SHARED_ARRAY);
+    DENSE(ADAM, (p->clock = params[0].clock, p->size = 0), SHARED_ARRAY);
+    DENSE(ADAM, options.steps_taken = &p->clock->step, SHARED_ARRAY);
+    DENSE(ADAM, *p = params[0], SHARED_ARRAY);
+    DENSE(ADAM, p->weights = params[0].weights, SHARED_ARRAY);
+    DENSE(ADAM, p->state[1] = p->state[0], SHARED_ARRAY);
+    DENSE(ADAM, p->state[0] = p->weights, SHARED_ARRAY);
+    DENSE(ADAM, p->ema = p->weights, SHARED_ARRAY);
+    DENSE(ADAM, p->copy = p->state[1], SHARED_ARRAY);
+    DENSE(ADAM, p->grad = params[0].grad, SHARED_ARRAY); /* which the step would zero */
+    DENSE(ADAM, (p->grad = p->weights, options.zero_grads = false), SHARED_ARRAY);
+    DENSE(ADAM, (p->grad = p->state[1], options.zero_grads = false), SHARED_ARRAY);
+}
+
+TEST(what_a_step_does_not_write_may_be_shared) {
+    recipe r = {FASTOPT_ADAM, .rows = 1, .width = 9};
+    fastopt_param all[] = {make_param(r), make_param(r), make_param(r), make_param(r)};
+    all[1].grad = all[0].grad;
+    all[2] = all[0], all[2].grad = NULL;
+    all[3].size = 0, all[3].weights = all[0].weights;
+    CHECK(fastopt_step(all, 4, NULL, NULL) == FASTOPT_OK);
+    CHECK(fastopt_step(all, 4, &(fastopt_options){.zero_grads = true}, NULL) ==
+          FASTOPT_SHARED_ARRAY);
+}
+
+TEST(tied_weights_are_found_however_far_apart_and_after_good_steps) {
+    enum { COUNT = 3000 };
+    static fastopt_param all[COUNT];
+    static fastopt_clock clocks[COUNT];
+    static float weights[COUNT], grad = 1;
+    fastopt_rule sgd = fastopt_default_rule(FASTOPT_SGD);
+    for (int i = 0; i < COUNT; i++)
+        all[i] = (fastopt_param){
+            .rule = &sgd, .size = 1, .weights = &weights[i], .grad = &grad, .clock = &clocks[i]};
+    uint64_t seed = 5;
+    for (int i = 0; i < 100; i++) {
+        CHECK(fastopt_step(all, COUNT, NULL, NULL) == FASTOPT_OK);
+        int later = 1 + draw_below(&seed, COUNT - 1);
+        all[later].weights = &weights[draw_below(&seed, later)];
+        fastopt_result result;
+        CHECK(fastopt_step(all, COUNT, NULL, &result) == FASTOPT_SHARED_ARRAY);
+        CHECK(result.culprit == later && clocks[0].step == i + 1);
+        all[later].weights = &weights[later];
+    }
+}
+
 TEST(bad_options_are_refused) {
     static double negative = -1;
     static int64_t full = INT64_MAX;
@@ -161,7 +214,7 @@ TEST(bad_calls_are_refused) {
 }
 
 TEST(every_status_has_its_own_message) {
-    for (int32_t status = 0; status <= FASTOPT_OUT_OF_MEMORY; status++)
+    for (int32_t status = 0; status <= FASTOPT_SHARED_ARRAY; status++)
         for (int32_t other = -1; other < status; other++)
             CHECK(strcmp(fastopt_status_message(status), fastopt_status_message(other)) != 0);
     CHECK(strcmp(fastopt_status_message(INT32_MAX), "unknown status") == 0);

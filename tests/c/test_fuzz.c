@@ -77,7 +77,7 @@ static fastopt_param spoilt_param(fastopt_options *options) {
 }
 
 TEST(a_refused_step_changes_nothing_and_an_accepted_one_stays_inside_its_buffers) {
-    int outcomes[FASTOPT_OUT_OF_MEMORY + 1] = {0};
+    int outcomes[FASTOPT_SHARED_ARRAY + 1] = {0};
     for (uint64_t i = 0; i < 10000; i++)
         ON_EVERY_ISA {
             describe("case %d", (int)i);
@@ -87,6 +87,7 @@ TEST(a_refused_step_changes_nothing_and_an_accepted_one_stays_inside_its_buffers
             params[0] = make_param(draw_recipe(&seed, 2, 5));
             params[1] = spoilt_param(&options);
             uint64_t before = hash_params(params, 2);
+            uint64_t results = mix(hash_results(params), hash_results(params + 1));
 
             double total;
             fastopt_squared_norm(params, 2, &options, &total);
@@ -95,7 +96,10 @@ TEST(a_refused_step_changes_nothing_and_an_accepted_one_stays_inside_its_buffers
             fastopt_result result;
             fastopt_status status = fastopt_step(params, 2, &options, &result);
             if (status > FASTOPT_NONFINITE_GRADIENT) CHECK(!result.applied && result.culprit != 0);
-            if (status != FASTOPT_OK && !result.applied) CHECK(hash_params(params, 2) == before);
+            bool zeroed = status == FASTOPT_NONFINITE_GRADIENT && options.zero_grads;
+            if (status != FASTOPT_OK && !result.applied)
+                CHECK(zeroed ? mix(hash_results(params), hash_results(params + 1)) == results
+                             : hash_params(params, 2) == before);
             outcomes[status]++;
             release_buffers();
         }

@@ -73,7 +73,7 @@ TEST(naming_every_row_equals_a_dense_step) {
         if (!r.sparse) continue;
         describe_recipe(r);
         fastopt_param sparse = make_param(r), dense = make_param(r);
-        dense.sparse = false;
+        dense.sparse = false, dense.rows = NULL, dense.row_count = 0;
         size_t row_bytes = (size_t)r.width * dtype_bytes(dense.grad_dtype);
         for (int64_t position = 0; position < r.rows; position++) {
             int64_t row = ((int64_t *)sparse.rows)[position] = r.rows - 1 - position;
@@ -176,6 +176,19 @@ TEST(a_bad_gradient_is_named_and_never_reaches_the_weights) {
             CHECK((hash_params(params, 2) != before) == result.applied);
             release_buffers();
         }
+}
+
+TEST(a_step_that_its_norm_refuses_still_zeroes_the_gradients) {
+    recipe r = {FASTOPT_ADAM, .rows = 2, .width = 19};
+    fastopt_param params[] = {make_param(r), make_param(r)};
+    ((float *)params[1].grad)[37] = NAN;
+    uint64_t before = mix(hash_results(params), hash_results(params + 1));
+    fastopt_options options = options_for(CLIP_NORM | ZERO_GRADS);
+    fastopt_result result;
+    CHECK(fastopt_step(params, 2, &options, &result) == FASTOPT_NONFINITE_GRADIENT);
+    CHECK(result.culprit == 1 && !result.applied);
+    CHECK(mix(hash_results(params), hash_results(params + 1)) == before);
+    CHECK(fastopt_step(params, 2, &options, &result) == FASTOPT_OK && result.grad_norm == 0);
 }
 
 TEST(a_copy_of_the_state_memory_resumes_bit_for_bit) {

@@ -89,8 +89,9 @@ typedef struct {
     bool clamped;
 } tethered_constants;
 
-static tethered_constants tethered_prepare(const fastopt_rule *r, fastopt_clock clock) {
-    return (tethered_constants){adam_prepare(r, clock), (real)(r->lr * r->slots[0]),
+static tethered_constants tethered_prepare(const fastopt_rule *r, fastopt_clock clock,
+                                           double tiny) {
+    return (tethered_constants){adam_prepare(r, clock, tiny), (real)(r->lr * r->slots[0]),
                                 (real)r->slots[1], r->slots[2] != 0};
 }
 

@@ -142,8 +142,17 @@ def test_the_first_releases_state_dicts_load_and_go_on(name):
     opt = saved_state_dicts.build(name)
     torch._foreach_copy_(opt.param_groups[0]["params"], saved["weights"])
     opt.load_state_dict(saved["optimizer"])
+    for index, state in saved["optimizer"]["state"].items():
+        for key, value in state.items():
+            if torch.is_tensor(value):
+                assert torch.equal(opt.state_dict()["state"][index][key], value)
     later = saved_state_dicts.train(opt, range(4, 7))
-    torch.testing.assert_close(later, saved["later"], rtol=0, atol=0)
+    # Rounding noise is no part of the format. Narrow state passes it on to the weights' moves.
+    gap = {"compact": 2**-3, "float16": 2**-7}.get(name, 0)
+    for found, wanted, start in zip(later, saved["later"], saved["weights"], strict=True):
+        rtol = torch.finfo(found.dtype).eps if gap else 0
+        atol = gap * float((wanted - start).abs().max())
+        torch.testing.assert_close(found, wanted, rtol=rtol, atol=atol)
 
 
 def test_a_count_that_the_group_keeps_is_taken_and_none_at_all_is_refused():
