@@ -84,7 +84,8 @@ INLINE square_sum measure_run(const fastopt_param *p, int dtype, gradient_run ru
         int64_t stop = smaller(at + NORM_CHUNK, end);
         square_sum chunk = {sum_of_squares(p, dtype, run, at, stop, (conditioning){0}), 0};
         bool too_small = chunk.sum < BY_REAL(0x1p-80, 0x1p-600);
-        if (UNLIKELY(too_small || isinf(chunk.sum)))
+        bool too_large = chunk.sum > BY_REAL(FLT_MAX, 0x1p900); /* leaves room to add chunks */
+        if (UNLIKELY(too_small || too_large))
             chunk = measure_rescaled(p, run, at, stop, too_small ? rescale : -rescale);
         total = add_square_sums(total, chunk);
     }
