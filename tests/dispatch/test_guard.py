@@ -66,14 +66,30 @@ def test_the_error_names_the_first_bad_parameter(backend):
         assert caught.value.parameter == "params['b']"
 
 
-def test_raising_after_a_norm_pass_writes_nothing(backend):
-    opt = train(PLAIN["NAdam"], FORMATS["float32"], 299, backend=backend, max_grad_norm=1)
+@pytest.mark.parametrize("zero_grads", [False, True])
+def test_raising_after_a_norm_pass_only_zeroes_the_gradients(zero_grads, backend):
+    opt = train(
+        PLAIN["NAdam"], FORMATS["float32"], 299, backend=backend, max_grad_norm=1, check="full"
+    )
     before, grad = bits(opt), spoiled()
     with pytest.raises(NonFiniteGradientError, match="not applied") as caught:
-        opt.step(grad, zero_grads=True)
+        opt.step(grad, zero_grads=zero_grads)
     assert not caught.value.applied
     assert bits(opt) == before
-    assert grad.tobytes() == spoiled().tobytes()
+    assert grad.tobytes() == (np.zeros_like(grad) if zero_grads else spoiled()).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["dense", "strided", "rows"])
+def test_one_nan_does_not_stay_in_an_accumulating_buffer(kind, backend):
+    opt = fastopt.SGD(np.zeros((3, 2)), lr=1, max_grad_norm=10, backend=backend)
+    buffer = np.zeros((3, 4))[:, ::2] if kind == "strided" else np.zeros((3, 2))
+    grad = fastopt.Rows(np.array([2, 0, 1]), buffer) if kind == "rows" else buffer
+    buffer[1, 1] = np.nan
+    with pytest.raises(NonFiniteGradientError):
+        opt.step(grad, zero_grads=True)
+    buffer += 1
+    assert opt.step(grad, zero_grads=True).step == 1
+    assert (opt.params == -1).all()
 
 
 def test_overflowed_steps_are_skipped_whole(backend):
