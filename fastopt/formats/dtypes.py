@@ -22,7 +22,7 @@ MAX_STATES = 4
 # Stochastic rounding, as in csrc/formats/noise.h.
 NOISE_STRIDE = 0x9E3779B1
 NOISE_MIXER = 0x2C1B3C6D
-STATE_TURNS = (0x6A09E667, 0x9E3779B9, 0xBB67AE85, 0xA54FF53A)
+NOISE_SHUFFLER = 0xB82F1E52
 
 
 def wide_dtype(weight_dtype: np.dtype) -> np.dtype:

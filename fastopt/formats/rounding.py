@@ -1,8 +1,10 @@
 """Rounding float64 values to a narrow format, and the noise that makes it stochastic."""
 
+from typing import Any
+
 import numpy as np
 
-from .dtypes import BFLOAT16, FLOAT16, INT8_CODES, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+from .dtypes import BFLOAT16, FLOAT16, INT8_CODES, NOISE_MIXER, NOISE_SHUFFLER, NOISE_STRIDE
 
 FLOAT16_MAX = 65504.0
 _PRECISION = {FLOAT16: (10, -14), BFLOAT16: (7, -126), INT8_CODES: (3, -126)}
@@ -36,12 +38,23 @@ def _scramble(x: int) -> int:
     return x ^ x >> 31
 
 
+def stratified(start: int, step: Any) -> Any:
+    """32 bits that are stratified over consecutive steps, and have no pattern at any period."""
+    x = step
+    for level, mask in enumerate((0x55555555, 0x33333333, 0x0F0F0F0F, 0x00FF00FF, 0x0000FFFF)):
+        x = x >> (1 << level) & mask | (x & mask) << (1 << level)  # which reverses the bits
+    x += start
+    for _ in range(4):
+        x = (x ^ x * NOISE_SHUFFLER) & 0xFFFFFFFF
+    return x
+
+
 def noise(
     seed: int, parameter: int, step: int, elements: np.ndarray, slot: int | None
 ) -> np.ndarray:
-    """Numbers in [0, 1) for rounding one state array, or with no slot the weights."""
+    """Numbers in [0, 1) for rounding one state array, the average (slot 4) or else the weights."""
     key = _scramble(_scramble(seed) + parameter)
-    phase = _scramble(key + step) if slot is None else key + step * STATE_TURNS[slot]
+    phase = _scramble(key + step) if slot is None else stratified(key >> 8 * slot, step)
     bits = elements.astype(np.uint32) * np.uint32(NOISE_STRIDE) + np.uint32(phase % 2**32)
     if slot is None:
         bits = (bits ^ bits >> 15) * np.uint32(NOISE_MIXER)

@@ -147,7 +147,7 @@ class Formula:
 
 
 def smallest_normal(like: Any) -> Term:
-    """That of the kernel's arithmetic, as a term of the same formula as `like`."""
+    """That of the kernel's arithmetic and state, as a term of the same formula as `like`."""
     return like.formula.input("tiny", varies=False)
 
 

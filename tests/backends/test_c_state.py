@@ -45,7 +45,7 @@ CASES = {
 
 
 def go_on(case, weights, block, grads):
-    """The weights' and the state's bytes after a step on each gradient, and where the arrays lie."""
+    """The bytes of the weights and the state after a step on each gradient, and their param."""
     kind, fields, dtype, storage_fields = case
     rule = ffi.new("fastopt_rule *", lib.fastopt_default_rule(getattr(lib, f"FASTOPT_{kind}")))
     for name, value in fields.items():

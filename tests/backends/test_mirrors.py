@@ -65,8 +65,8 @@ def test_constants():
 
 def test_noise_constants():
     source = (ROOT / "csrc/formats/noise.h").read_text()
-    in_c = [int(x, 16) for x in re.findall(r"0x([0-9A-F]{8})u?\b", source)]
-    assert in_c == [formats.NOISE_STRIDE, *formats.STATE_TURNS, formats.NOISE_MIXER]
+    in_c = [int(x, 16) for x in re.findall(r"0x([0-9A-F]{8})u\b", source)]
+    assert in_c == [formats.NOISE_STRIDE, formats.NOISE_SHUFFLER, formats.NOISE_MIXER]
 
 
 @each("rule", PLAIN)

@@ -1,17 +1,21 @@
 """The checks catch wrong kernels, and never raise a false alarm."""
 
+import contextlib
+import random
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from table import FORMATS, KERNEL_BACKENDS, VARIANTS, each, normal
+from table import BACKENDS, FORMATS, KERNEL_BACKENDS, VARIANTS, each, normal
 
 import fastopt
 from fastopt import VerificationError, backends
-from fastopt.backends import c
+from fastopt.backends import c, pool
 from fastopt.backends.spans import Group
 
 
@@ -56,7 +60,7 @@ def break_kernel(monkeypatch):
     def install(fault, size=0):
         class Plan(backends.plan.Plan):
             def __init__(self, spans, counter):
-                (self.span,), self.counter = spans, counter
+                self.spans, self.counter = spans, counter
 
             def run(self, span):
                 plan = c.Plan([span], self.counter)
@@ -64,9 +68,8 @@ def break_kernel(monkeypatch):
                 self.outcome = plan.step()
 
             def step(self):
-                fault(self.span, self.run) if self.span.weights.size >= size else self.run(
-                    self.span
-                )
+                for span in self.spans:
+                    fault(span, self.run) if span.weights.size >= size else self.run(span)
                 return self.outcome
 
             squared_norm = None
@@ -96,6 +99,44 @@ def test_real_steps_catch_a_kernel_that_is_wrong_only_on_large_arrays(fault, che
     assert fastopt.Adam(normal(5001), backend="c").step(normal(5001, seed=1)).step == 1
     with pytest.raises(VerificationError, match="wrong for params"):
         fastopt.Adam(normal(5001), backend="c", check=check).step(normal(5001, seed=1))
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize("form", ["dense", "clipped", "rows", "rowwise"])
+def test_the_probe_catches_threads_that_lose_their_work(form, backend, many_threads, monkeypatch):
+    idle = c.ffi.callback("fastopt_parallel_for", lambda context, work, job, count: None)
+    monkeypatch.setattr(pool, "parallel_for", lambda openmp: (idle, c.ffi.NULL))
+    monkeypatch.setattr(pool, "addresses", pool.addresses.__wrapped__)
+    monkeypatch.setattr(sys.modules["fastopt.dispatch.verify.probe"], "_passed", set())
+
+    def step(rows):
+        weights, grad = normal((rows, 100)), normal((rows, 100), seed=1)
+        options = {"rowwise": form == "rowwise", "max_grad_norm": 1 if form == "clipped" else None}
+        opt = fastopt.Adagrad(weights, backend=backend, **options)
+        return opt.step(fastopt.Rows(np.arange(rows), grad) if form == "rows" else grad)
+
+    assert step(10).step == 1  # which uses no thread
+    with pytest.raises(VerificationError, match="wrong for the probe"):
+        step(1000)
+
+
+@pytest.mark.parametrize("spoiled", range(1, 7))
+def test_the_probe_catches_a_kernel_that_is_wrong_only_in_later_tasks(spoiled, monkeypatch):
+    class Plan(c.Plan):
+        def __init__(self, spans, counter):
+            super().__init__(spans, counter)
+            self.spans = spans
+
+        def step(self):
+            assert sum(span.weights.size for span in self.spans) >= 4 * 8192  # four tasks
+            first_of_a_task = self.spans[spoiled].weights[2048]
+            outcome = super().step()
+            self.spans[spoiled].weights[2048] = first_of_a_task
+            return outcome
+
+    monkeypatch.setattr(backends, "load", lambda name: SimpleNamespace(Plan=Plan, describe=str))
+    with pytest.raises(VerificationError, match="the probe: weights at index 2048 "):
+        fastopt.Adam(normal(50), backend="c").step(normal(50))
 
 
 def test_off_checks_nothing(break_kernel):
@@ -139,6 +180,69 @@ def test_narrow_gradients_of_float64_weights_raise_no_false_alarm(backend):
     opt.step(np.float32([[1e-40], [1]]))
     cancelling = np.float32([[1e4], [1e-3], [-1e4]])
     assert opt.step(fastopt.Rows([1, 1, 1], cancelling)).step == 2
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1}, {"max_grad_value": 1}])
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        (np.float32, np.float32([3e38, 3e38])),
+        (np.float64, np.float32([3e38, 3e38])),
+        (np.float64, np.float64([1e308, 1e308])),
+    ],
+)
+def test_duplicate_rows_that_overflow_are_skipped(dtype, values, options, backend):
+    weights = np.ones((2, 1), dtype)
+    opt = fastopt.Adam(weights, on_nonfinite="skip", backend=backend, check="full", **options)
+    assert opt.step(fastopt.Rows([0, 0], values[:, None])).skipped
+    assert (weights == 1).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_squares_that_overflow_only_in_their_total_still_give_a_norm(backend):
+    grad = np.zeros(5000)
+    grad[::2048] = 1e154
+    opt = fastopt.SGD(np.zeros(5000), max_grad_norm=1, backend=backend, check="full")
+    assert opt.step(grad).grad_norm == pytest.approx(3**0.5 * 1e154)
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_values_at_the_ends_of_the_range_raise_no_false_alarm(seed, backend):
+    rng = random.Random(seed)
+
+    def extremes(shape, dtype):
+        limits = ml_dtypes.finfo(dtype)
+        top, tiny = float(limits.max), float(limits.tiny)
+        sizes = [0, 1, 1, tiny, tiny / 4, tiny**0.5, top**0.5, top / 4, top / 2, top * 0.9, top]
+        sizes = rng.sample(sizes, 2)
+        values = [rng.choice(sizes) * rng.choice([1, 1, -1, 0.7]) for _ in range(np.prod(shape))]
+        return np.reshape(values, shape).astype(dtype)
+
+    # Each form costs Numba a compilation.
+    for _ in range(40 if backend == "c" else 2):
+        rule = rng.choice(list(VARIANTS.values()))
+        weight_dtype, grad_dtype, storage = rng.choice(list(FORMATS.values()))
+        is_sparse = storage.get("state_dtype") != "int8" and rng.random() < 0.6
+        options = {
+            "max_grad_norm": rng.choice([None, 1, 1e30]),
+            "max_grad_value": rng.choice([None, 1]),
+            "ema_decay": None if is_sparse else rng.choice([None, 0, 0.5, 0.999, 1]),
+            "on_nonfinite": rng.choice(["raise", "skip"]),
+        }
+        scales = rng.choice([[None], [1e-3, 65536]])
+        for _ in range(10):
+            weights = extremes((2, 2), weight_dtype)
+            opt = fastopt.Optimizer(
+                weights, rule, backend=backend, check="full", **storage, **options
+            )
+            for _ in range(3):
+                grad = extremes((3 if is_sparse else 2, 2), grad_dtype)
+                rows = rng.choice([[0, 0, 0], [1, 0, 1]])
+                with contextlib.suppress(fastopt.NonFiniteGradientError):
+                    grad = fastopt.Rows(rows, grad) if is_sparse else grad
+                    opt.step(grad, grad_scale=rng.choice(scales))
 
 
 def maybe(values):

@@ -7,7 +7,7 @@ from table import BACKENDS, each_backend, each_kernel_backend, normal
 import fastopt
 from fastopt import rules
 from fastopt.formats import rounding
-from fastopt.formats.dtypes import BFLOAT16, MAX_STATES
+from fastopt.formats.dtypes import BFLOAT16
 
 each_wide = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -85,15 +85,14 @@ def test_a_dense_gradient_that_is_zero_in_between_does_too(period, state_dtype, 
     assert np.sqrt(np.mean(errors**2)) < (0.06 if state_dtype == "bfloat16" else 0.2)
 
 
-@pytest.mark.parametrize("slot", range(MAX_STATES + 1))
-def test_no_slots_noise_is_worse_than_independent_noise_at_any_period(slot):
-    """The last slot is the average's. Independent noise leaves errors of 4.2%."""
-    periods = np.array([*range(1, 1100), *PERIODS, *2 ** np.arange(11, 22)], np.uint32)
-    keys = [int(key) for key in np.random.default_rng(0).integers(2**63, size=8)]
+def test_no_period_is_worse_than_independent_noise():
+    """Slots differ only in where they start. Independent noise leaves errors of 4.2%."""
+    periods = np.array([*range(1, 1100), *PERIODS, *2 ** np.arange(11, 22)])
+    keys = [int(key) for key in np.random.default_rng(0).integers(2**32, size=8)]
     offsets = np.arange(4)[:, None, None] / 4
     sums = np.zeros((4, len(keys), periods.size))
     for touch in range(1, TOUCHES + 1):
-        noise = np.array([rounding.stratified(key, touch * periods, slot) for key in keys]) / 2**32
+        noise = np.array([rounding.stratified(key, touch * periods) for key in keys]) / 2**32
         sums = rounding.round_to(BFLOAT16, sums + 1, (noise + offsets) % 1)
     spread = np.sqrt(np.mean((sums / TOUCHES - 1) ** 2, axis=(0, 1)))
     assert spread.mean() < 0.045

@@ -42,7 +42,8 @@ def _tethered(rule: rules.Tethered, x: Step) -> Any:
     m_hat = x.average("exp_avg", beta1, x.g) / (1 - beta1**x.t)
     v_hat = x.average("exp_avg_sq", beta2, x.g2) / (1 - beta2**x.t)
     gap = x.weights - x.average("anchor", 0.75, x.weights)
-    moved = x.weights - x.lr * (m_hat / x.root(v_hat, rule.eps) + rule.pull * gap)
+    divisor = x.root(v_hat, rule.eps, x.underflow(beta2) / (1 - beta2**x.t))
+    moved = x.weights - x.lr * (m_hat / divisor + rule.pull * gap)
     return np.maximum(moved, rule.floor) if rule.clamped else moved
 """
 
@@ -52,7 +53,8 @@ NUMBA = """
 def tethered(w, g, m, v, anchor, *, g2, t, o):
     beta1, beta2 = o.betas
     m, v, anchor = blend(beta1, m, g), blend(beta2, v, g2), blend(0.75, anchor, w)
-    direction = m / (1 - beta1**t) / root(v / (1 - beta2**t), o.eps)
+    v_hat, lost = (x / (1 - beta2**t) for x in (v, underflow(beta2, t)))
+    direction = m / (1 - beta1**t) / root(v_hat, o.eps, lost)
     w = w - o.lr * (direction + o.pull * (w - anchor))
     return max(w, o.floor) if o.clamped else w, m, v, anchor
 """

@@ -8,7 +8,13 @@ import numpy as np
 
 from fastopt.backends import spans
 from fastopt.backends.numba.element import Element, verdict
-from fastopt.backends.numba.formats import even_noise, noise_key, state_phase, weight_phase
+from fastopt.backends.numba.formats import (
+    average_noise,
+    even_noise,
+    noise_key,
+    state_phase,
+    weight_phase,
+)
 from fastopt.backends.numba.primitives import record, scalar, sqrt
 from fastopt.formats.dtypes import MAX_STATES
 
@@ -54,8 +60,7 @@ def _judge(header: int, serial: int, reports: bool) -> tuple[bool, float]:
 
 
 @scalar
-def _note_facts(header: int, span: int, step: int, facts: Any) -> None:
-    key = noise_key(record(header, HEADER)["seed"], word(span, records.ID))
+def _note_facts(key: int, span: int, step: int, facts: Any) -> None:
     offset = word(span, records.OFFSET)  # the phases are those of the span's first element
     addresses = word(span, records.WEIGHTS) | word(span, GRAD) | word(span, records.COPY)
     addresses |= word(span, HISTORY) | word(span, records.LOW_BITS) | word(span, records.EMA)
@@ -83,7 +88,7 @@ def _is_last_reader(header: int, entry: int) -> bool:
 
 @cache
 def preparer(element: Element, limit: float) -> Callable[..., None]:
-    """The constants that it leaves are the element's, and then the average's rate."""
+    """The constants that it leaves are the element's, and then the average's rate and noise."""
     prepare_rule, product_after = element.prepare, element.product_after
     count = element.constant_count
 
@@ -94,15 +99,17 @@ def preparer(element: Element, limit: float) -> Callable[..., None]:
         never_inlined()
         h, (apply, factor) = record(header, HEADER), _judge(header, serial, reports)
         facts[ACTION] = NOTHING
-        if not word(span, GRAD) or not (apply or (h["skip_nonfinite"] and h["zero_grads"])):
+        if not word(span, GRAD) or not (apply or h["zero_grads"]):
             return
         facts[ACTION] = UPDATE if apply else ZERO_ONLY
         clock = record(word(span, records.CLOCK), spans.CLOCK)
         rule = record(word(span, records.RULE), spans.RULE)
         steps, product = clock["step"], clock["mu_product"]
         prepare_rule(constants, rule, steps, product, factor, h["max_grad_value"], limit)
+        key = noise_key(h["seed"], word(span, records.ID))
         constants[count] = 1 - rule["ema_decay"]
-        _note_facts(header, span, steps + 1, facts)
+        constants[count + 1] = average_noise(key, steps + 1)
+        _note_facts(key, span, steps + 1, facts)
         if apply and _is_last_reader(header, entry):
             product = product_after(rule, steps + 1.0, product)
             clock["step"], clock["mu_product"] = steps + 1, product

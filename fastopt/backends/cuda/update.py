@@ -77,7 +77,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
 
         `of_row` has the row's mean g² and its state, where the rule has those.
         """
-        k, conditioned, ema_rate, phases = step
+        k, conditioned, ema_rate, ema_noise, phases = step
         w, g = read_weights(span, place), read_gradient(span, place, row, sources)
         state = read0(span, place), read1(span, place), read2(span, place), read3(span, place)
         ema = read_wide(word(span, EMA), place) if has_ema else zeros
@@ -107,7 +107,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
                 write_wide(address, place, each(select, (held, older, square)))
                 square = older
         if has_ema:
-            write_wide(word(span, EMA), place, each(average, (ema, w, ema_rate)))
+            write_wide(word(span, EMA), place, each(average, (ema, w, ema_rate, ema_noise)))
         if has_copy:  # noqa: SIM102 (Numba prunes only a bare constant)
             if word(span, COPY):
                 write_copy(word(span, COPY), place, w)
@@ -204,7 +204,7 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
     prepare_block = prepare.preparer(kind.code, kind.limit)
     loop = (_row_loop if kind.walks_rows else _dense_loop)(kind, threads)
     count = kind.code.constant_count
-    shared_constants = shared_array(count + 1, kind.real)
+    shared_constants = shared_array(count + 2, kind.real)
     shared_facts = shared_array(prepare.FACTS, np.dtype(np.int32))
 
     def update(header: int, blocks: int, serial: int, reports: int) -> None:
@@ -220,7 +220,7 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
             return
         k, at = head(constants, count), STATE_PHASE
         phases = facts[WEIGHT_PHASE], facts[at], facts[at + 1], facts[at + 2], facts[at + 3]
-        step = k, element.needs_conditioning(k), constants[count], phases
+        step = k, element.needs_conditioning(k), constants[count], constants[count + 1], phases
         zeroes = word(header, records.ZERO_GRADS) != 0
         if loop(span, entry, step, facts[ALIGNED] != 0, facts[ACTION] == UPDATE, zeroes):
             prepare.blame(header, serial, records.LAST_RANK - word(entry, INDEX))

@@ -11,7 +11,7 @@ from fastopt.formats.dtypes import MAX_STATES
 from fastopt.rules import Rule
 
 from .generator import MAX_OWN_CONSTANTS, scalar_rule
-from .primitives import Real, like, maximum, minimum, peak, scalar, select
+from .primitives import Real, last_place, like, maximum, minimum, peak, scalar, select
 
 Reals = tuple[Real, ...]
 
@@ -64,10 +64,12 @@ def condition(k: Reals, g: Real, w: Real, may_clip: bool = True, may_decay: bool
 
 
 @scalar
-def average(old: Real, w: Real, rate: Real) -> Real:
-    """The weights' moving average, at a rate of 1 − ema_decay. An infinite weight is its own."""
-    gap = w - old
-    return select(abs(gap) < like(w, math.inf), old + rate * gap, w)
+def average(old: Real, w: Real, rate: Real, noise: Real) -> Real:
+    """The weights' moving average, at a rate of 1 − ema_decay, rounded as in csrc/loop/runs.h."""
+    gap, one = w - old, like(w, 1)
+    side = select(noise < like(w, 0), one - last_place(one) / like(w, 2), one)
+    moved = old + (rate * gap + noise * last_place(side * old))
+    return select(abs(gap) < select(rate == one, like(w, 0), math.inf), moved, w)
 
 
 @scalar
@@ -129,13 +131,12 @@ def _element(rule: Any, real: np.dtype, returns_weight: bool, shapes: Any) -> El
     row_slots = sum(1 << slot for slot, per in enumerate(shapes) if per == "row")
     element_slots = sum(1 << slot for slot, per in enumerate(shapes) if per == "element")
     prepare_rule, update_rule, count = rule.prepare, rule.update, SHARED + rule.constant_count
-    tiny, used = float(np.finfo(real).tiny), len(shapes)
-    zero, zeros = real.type(0), (real.type(0),) * MAX_STATES
+    used, zero, zeros = len(shapes), real.type(0), (real.type(0),) * MAX_STATES
 
     def prepare(
         out: Any, r: Any, steps: int, product: float, factor: float, max_value: float, limit: float
     ) -> None:
-        own = prepare_rule(r, np.float64(steps + 1), product, tiny)
+        own = prepare_rule(r, np.float64(steps + 1), product, 2 / limit)
         constants = shared_constants(r, factor, max_value, limit) + own
         for i in range(count):
             out[i] = constants[i]

@@ -8,7 +8,8 @@ import math
 from collections import namedtuple
 from typing import Any
 
-from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, NOISE_MIXER, NOISE_STRIDE, STATE_TURNS
+from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, MAX_STATES, NOISE_MIXER, NOISE_STRIDE
+from fastopt.formats.rounding import stratified
 
 from .primitives import (
     Real,
@@ -28,6 +29,8 @@ from .primitives import (
 SIGN, MAGNITUDE, EXPONENT = -0x80000000, 0x7FFFFFFF, 0x7F800000
 FLOAT16_MAX_BITS = 0x477FE000  # as a float32
 CODE_SHIFT = 20  # int8 state keeps three mantissa bits
+
+scalar(stratified)
 
 
 @scalar
@@ -52,8 +55,14 @@ def weight_phase(key: int, step: int) -> int:
 
 @scalar
 def state_phase(key: int, step: int, slot: int) -> int:
-    """State advances by an irrational turn, so that a slow decay crosses codes evenly."""
-    return i32(u64(key) + u64(step) * u64(STATE_TURNS[slot]))
+    """State gets a stratified one, so that a slow decay crosses codes evenly."""
+    return i32(stratified(i32(u64(key) >> u64(8 * slot)), i32(step)))
+
+
+@scalar
+def average_noise(key: int, step: int) -> float:
+    """In (−½, ½). A parameter's elements share it."""
+    return ((state_phase(key, step, MAX_STATES) >> 9 & 0x7FFFFF) + 0.5) * 2.0**-23 - 0.5
 
 
 @scalar

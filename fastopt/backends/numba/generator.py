@@ -2,7 +2,7 @@
 
 prepare(r, t, product, tiny) -> k
     What is the same for every element, such as `1 - beta**t`, in float64. r is the group's RULE
-    record, `product` the clock's, and `tiny` the arithmetic's smallest normal number.
+    record, `product` the clock's, and `tiny` the smallest number that does not flush to zero.
 update(k, w, g, g2, state) -> (the formula's first result, state)
     The rest. It has no literals, and so keeps the weights' type. `state` has MAX_STATES values.
 product_after(r, t, product) -> the clock's product after step t

@@ -145,9 +145,10 @@ def conditioner(real: np.dtype) -> int:
 def averaging(real: np.dtype) -> int:
     def average_all(frame: int, averages_at: int, weights_at: int, n: int) -> int:
         averages, weights = pointer(averages_at, real), pointer(weights_at, real)
-        rate = like(weights[0], record(frame, FRAME).ema_rate)
+        x = record(frame, FRAME)
+        rate, noise = like(weights[0], x.ema_rate), like(weights[0], x.ema_noise)
         for i in range(n):
-            averages[i] = average(averages[i], weights[i], rate)
+            averages[i] = average(averages[i], weights[i], rate, noise)
         return 0
 
     return kernel(average_all, real).address

@@ -158,6 +158,19 @@ def sqrt(x: Real) -> Real:
     return np.sqrt(x)
 
 
+def _emit_last_place(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind, bits = args[0].type, signature.return_type.bitwidth
+    x, mask = (builder.bitcast(x, ir.IntType(bits)) for x in (args[0], kind(-math.inf)))
+    epsilon = kind(float(np.finfo(f"float{bits}").eps))
+    return builder.fmul(builder.bitcast(builder.and_(x, mask), kind), epsilon)
+
+
+@primitive(lambda x: x, _emit_last_place)
+def last_place(x: Real) -> Real:
+    """The step from x to the next float away from zero."""
+    return np.spacing(x)
+
+
 def _emit_peak(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     word = context.get_value_type(signature.return_type)
     others = (builder.extract_value(args[1], i) for i in range(len(signature.args[1])))

@@ -74,7 +74,7 @@ FRAME = words(
     ("row_state", np.float64, MAX_STATES),
     *((name, np.int64) for name in ("rule", "stages", "step", "conditioned", "scratch")),
     *((name, np.int64) for name in ("history", "planes", "plane_size")),
-    *((name, np.float64) for name in ("mu_product", "row_mean", "ema_rate")),
+    *((name, np.float64) for name in ("mu_product", "row_mean", "ema_rate", "ema_noise")),
 )
 CONSTANTS_AT, ROW_STATE_AT = offset_of(FRAME, "constants"), offset_of(FRAME, "row_state")
 

@@ -26,13 +26,17 @@ def formula(rule: type[rules.Rule]) -> Callable[[F], F]:
     return lambda function: FORMULAS.setdefault(rule, function)
 
 
-def floored(eps: Real) -> Real:
-    """No less than squaring loses to underflow, so that a zero gradient gives a zero step."""
-    return max(sqrt(smallest_normal(eps)), eps)
+def underflow(beta: Real, t: Real) -> Real:
+    """The most that flushing to zero can have taken from a sum of squares that decays by beta."""
+    return 2 * smallest_normal(t) * (t / max(1, t * (1 - beta)))
 
 
-def root(x: Real, eps: Real, inside: bool = False) -> Real:
-    return sqrt(x + max(smallest_normal(eps), eps)) if inside else sqrt(x) + floored(eps)
+def root(x: Real, eps: Real, lost: Real, inside: bool = False) -> Real:
+    """x gets back what it may have `lost`, unless eps is large enough to hide that."""
+    eps = max(0, eps)
+    if inside:
+        return sqrt(x + (eps + lost))
+    return sqrt(x + (lost if eps * eps < 2.0**48 * lost else 0)) + eps
 
 
 def blend(beta: Real, average: Real, sample: Real) -> Real:
@@ -52,33 +56,35 @@ def sgd(w: Real, g: Real, m: Real, *, t: Real, o: rules.SGD) -> Any:
 
 @formula(rules.Adagrad)
 def adagrad(w: Real, g: Real, s: Real, *, g2: Real, t: Real, o: rules.Adagrad) -> Any:
-    s = s + g2
-    return o.lr / (1 + (t - 1) * o.lr_decay) * (g / root(s, o.eps, o.eps_inside_sqrt)), s
+    s, lr = s + g2, o.lr / (1 + (t - 1) * o.lr_decay)
+    return lr * (g / root(s, o.eps, underflow(1, t), o.eps_inside_sqrt)), s
 
 
 @formula(rules.RMSprop)
-def rmsprop(w: Real, g: Real, s: Real, mean: Real, m: Real, *, g2: Real, o: rules.RMSprop) -> Any:
+def rmsprop(
+    w: Real, g: Real, s: Real, mean: Real, m: Real, *, g2: Real, t: Real, o: rules.RMSprop
+) -> Any:
     variance = s = blend(o.alpha, s, g2)
     if o.centered:
         mean = blend(o.alpha, mean, g)
         variance = max(0, s - mean * mean)
-    direction = g / root(variance, o.eps, o.eps_inside_sqrt)
+    direction = g / root(variance, o.eps, underflow(o.alpha, t), o.eps_inside_sqrt)
     if m is not None:
         direction = m = o.momentum * m + direction
     return o.lr * direction, s, mean, m
 
 
 @formula(rules.Adadelta)
-def adadelta(w: Real, g: Real, s: Real, u: Real, *, g2: Real, o: rules.Adadelta) -> Any:
+def adadelta(w: Real, g: Real, s: Real, u: Real, *, g2: Real, t: Real, o: rules.Adadelta) -> Any:
     s = blend(o.rho, s, g2)
-    d = g / root(s, o.eps, inside=True) * root(u, o.eps, inside=True)
+    d = g / root(s, o.eps, underflow(o.rho, t), inside=True) * root(u, o.eps, 0, inside=True)
     return o.lr * d, s, blend(o.rho, u, d * d)
 
 
 @formula(rules.AdaDec)
-def adadec(w: Real, g: Real, s: Real, *, g2: Real, o: rules.AdaDec) -> Any:
+def adadec(w: Real, g: Real, s: Real, *, g2: Real, t: Real, o: rules.AdaDec) -> Any:
     s = o.gamma * s + g2
-    return o.lr * (g / root(s, o.eps, inside=True)), s
+    return o.lr * (g / root(s, o.eps, underflow(o.gamma, t) * o.window, inside=True)), s
 
 
 @formula(rules.Adam)
@@ -87,14 +93,14 @@ def adam(w: Real, g: Real, m: Real, v: Real, top: Real, *, g2: Real, t: Real, o:
     m, v = blend(beta1, m, g), blend(beta2, v, g2)
     if o.amsgrad:
         top = max(top, v)
-    v_hat = (top if o.amsgrad else v) / (1 - beta2**t)
-    return o.lr / (1 - beta1**t) * (m / root(v_hat, o.eps, o.eps_inside_sqrt)), m, v, top
+    v_hat, lost = (x / (1 - beta2**t) for x in (top if o.amsgrad else v, underflow(beta2, t)))
+    return o.lr / (1 - beta1**t) * (m / root(v_hat, o.eps, lost, o.eps_inside_sqrt)), m, v, top
 
 
 @formula(rules.Adamax)
 def adamax(w: Real, g: Real, m: Real, u: Real, *, t: Real, o: rules.Adamax) -> Any:
     beta1, beta2 = o.betas
-    m, u = blend(beta1, m, g), max(abs(g) + floored(o.eps), beta2 * u)
+    m, u = blend(beta1, m, g), max(abs(g) + max(sqrt(smallest_normal(t)), o.eps), beta2 * u)
     return o.lr / (1 - beta1**t) * (m / u), m, u
 
 
@@ -106,7 +112,8 @@ def nadam(
     mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (x * o.momentum_decay)) for x in (t, t + 1))
     m, v, product = blend(beta1, m, g), blend(beta2, v, g2), mu_product * mu
     m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * g
-    return o.lr * (m_hat / root(v / (1 - beta2**t), o.eps)), m, v, product
+    v_hat, lost = (x / (1 - beta2**t) for x in (v, underflow(beta2, t)))
+    return o.lr * (m_hat / root(v_hat, o.eps, lost)), m, v, product
 
 
 @formula(rules.RAdam)
@@ -117,7 +124,7 @@ def radam(w: Real, g: Real, m: Real, v: Real, *, g2: Real, t: Real, o: rules.RAd
     rho = limit - 2 * t * beta2**t / v_bias
     if rho > 5:
         r = sqrt(v_bias * (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
-        return step_size * r * (m / root(v, o.eps)), m, v
+        return step_size * r * (m / root(v, o.eps, underflow(beta2, t))), m, v
     return step_size * m, m, v
 
 

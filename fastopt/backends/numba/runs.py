@@ -11,7 +11,7 @@ from fastopt.backends.spans import CLOCK
 from fastopt.formats.dtypes import BLOCK
 
 from . import records
-from .formats import even_noise, noise_key, state_phase, weight_phase
+from .formats import average_noise, even_noise, noise_key, state_phase, weight_phase
 from .native import call, inlined, libc, pointer, prefetch, stack
 from .primitives import record
 from .records import COPY, FRAME, GRAD, JOB, SPAN, STAGES, STATE, STREAM, TASK, WEIGHTS
@@ -123,6 +123,7 @@ def _prepare(frame: int, job: Any, p: Any, stages: Any) -> None:
     x.plane_size = p.size * stages.real_size
 
     key = noise_key(job.seed, p.id)
+    x.ema_noise = average_noise(key, clock.step + 1) if p.ema else 0.0
     weights = _open(frame, stages, WEIGHTS, p.weights, p.low_bits)
     weights.phase = even_noise(weight_phase(key, clock.step + 1), p.offset)
     _open(frame, stages, GRAD, p.grad, 0)

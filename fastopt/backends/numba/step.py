@@ -132,7 +132,7 @@ def _norm_pass(job: Any) -> bool:
     accepted, job.factor = verdict(job.grad_norm, job.grad_scale, job)
     if not accepted and not job.skip_nonfinite:
         job.culprit, job.status = _find_culprit(job), NONFINITE_GRADIENT
-    elif not accepted and job.zero_grads:
+    if not accepted and job.zero_grads:
         _zero_gradients(job)
     return accepted
 

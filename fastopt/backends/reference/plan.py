@@ -8,7 +8,8 @@ import numpy as np
 from fastopt.arrays.memory import Array
 from fastopt.backends import plan
 from fastopt.backends.spans import Outcome, Span
-from fastopt.formats.dtypes import wide_dtype
+from fastopt.formats import rounding
+from fastopt.formats.dtypes import MAX_STATES, wide_dtype
 
 from .pieces import Pieces
 from .step import advance, average, clip_factor, gradient_norm, guard, is_refused
@@ -34,11 +35,8 @@ class Plan(plan.Plan):
             norm = gradient_norm(self._spans) if given is None else math.sqrt(given)
             norm /= extras.grad_scale or 1
         refused = is_refused(norm, extras, self._spans)
-        if refused and not extras.skip_nonfinite:
-            return int(self._counter[0]), norm, False, self._worst_span()
-
         active = [(i, span) for i, span in enumerate(self._spans) if span.grad is not None]
-        culprits = []
+        culprits = [self._worst_span()] if refused and not extras.skip_nonfinite else []
         if not refused:
             culprits = [i for i, span in active if self._update(span, clip_factor(norm, extras))]
             self._counter += extras.counted
@@ -55,18 +53,22 @@ class Plan(plan.Plan):
     def _update(self, span: Span, clip: float) -> bool:
         """Returns whether the guard held any element back."""
         steps, product = span.clock[0].item()
-        smallest = np.finfo(wide_dtype(span.weights.dtype)).tiny
+        wide, seed = wide_dtype(span.weights.dtype), self.extras.seed
         t, any_held = np.float64(steps + 1), False  # which divides by zero as kernels do
+        noise = rounding.noise(seed, span.id, steps + 1, np.zeros(1), MAX_STATES)[0] - 0.5
         for piece in Pieces(span):
             old, grad = piece.read(), piece.merge(piece.stored_gradient())
             new, _ = advance(span, old, grad, t, product, clip, self.extras)
             for name, held in guard(span, old, new, grad).items():
                 any_held |= bool(held.any())
-                flushed = np.where(np.abs(new[name]) < smallest, 0, new[name])
+                flushed = np.where(np.abs(new[name]) < np.finfo(wide).tiny, 0, new[name])
                 new[name] = np.where(held, old[name], flushed)
             if "ema" in old:
-                new["ema"] = average(span, old["ema"], new["weights"])
-            piece.write(new, self.extras.seed, steps + 1)
+                # Up to half the gap to a neighbour makes rounding to nearest stochastic.
+                ema, side = old["ema"], wide.type(math.copysign(math.inf, noise))
+                dither = abs(noise) * (np.nextafter(ema.astype(wide), side) - ema)
+                new["ema"] = average(span, ema, new["weights"], dither)
+            piece.write(new, seed, steps + 1)
         if span.group.rule.keeps_product:  # which advances even when no row is touched
             empty = np.zeros((0, 1))
             nothing = dict.fromkeys(("weights", *span.state), empty)

@@ -24,15 +24,19 @@ class Step:
     t: Any
     lr: float
     mu_product: Any
-    smallest: float  # the smallest normal number of the kernels' arithmetic
+    smallest: float  # the smallest number that the kernels' arithmetic and state both hold
 
-    def eps_beside_root(self, eps: float) -> float:
-        return max(eps, self.smallest**0.5)
+    def underflow(self, beta: float) -> Any:
+        """The most that flushing to zero can have taken from a sum of squares that decays so."""
+        t = np.asarray(self.t)
+        return 2 * self.smallest * t / max(1, t * (1 - beta))
 
-    def root(self, x: Any, eps: float, inside: bool = False) -> Any:
+    def root(self, x: Any, eps: float, lost: Any, inside: bool = False) -> Any:
+        """x gets back what it may have `lost`, unless eps is large enough to hide that."""
+        eps, lost = max(eps, 0), float(np.asarray(lost))
         if inside:
-            return np.sqrt(x + max(eps, self.smallest))
-        return np.sqrt(x) + self.eps_beside_root(eps)
+            return np.sqrt(x + (eps + lost))
+        return np.sqrt(x + lost * (eps < 2**24 * lost**0.5)) + eps
 
     def average(self, name: str, beta: float, sample: Any) -> Any:
         self.state[name] = beta * self.state[name] + (1 - beta) * sample
@@ -61,7 +65,7 @@ def _sgd(rule: rules.SGD, x: Step) -> Any:
 def _adagrad(rule: rules.Adagrad, x: Step) -> Any:
     s = x.state["sum"] = x.state["sum"] + x.g2
     lr = x.lr / (1 + (x.t - 1) * rule.lr_decay)
-    return lr * x.g / x.root(s, rule.eps, rule.eps_inside_sqrt)
+    return lr * x.g / x.root(s, rule.eps, x.underflow(1), rule.eps_inside_sqrt)
 
 
 @descent.register
@@ -70,7 +74,7 @@ def _rmsprop(rule: rules.RMSprop, x: Step) -> Any:
     if rule.centered:
         mean = x.average("grad_avg", rule.alpha, x.g)
         s = np.maximum(s - mean * mean, 0)
-    direction = x.g / x.root(s, rule.eps, rule.eps_inside_sqrt)
+    direction = x.g / x.root(s, rule.eps, x.underflow(rule.alpha), rule.eps_inside_sqrt)
     if rule.momentum > 0:
         direction = rule.momentum * x.state["momentum_buffer"] + direction
         x.state["momentum_buffer"] = direction
@@ -80,7 +84,8 @@ def _rmsprop(rule: rules.RMSprop, x: Step) -> Any:
 @descent.register
 def _adadelta(rule: rules.Adadelta, x: Step) -> Any:
     s = x.average("square_avg", rule.rho, x.g2)
-    d = x.g * x.root(x.state["acc_delta"], rule.eps, True) / x.root(s, rule.eps, True)
+    scale = x.root(x.state["acc_delta"], rule.eps, 0, True)
+    d = x.g * scale / x.root(s, rule.eps, x.underflow(rule.rho), True)
     x.average("acc_delta", rule.rho, d * d)
     return x.lr * d
 
@@ -88,7 +93,7 @@ def _adadelta(rule: rules.Adadelta, x: Step) -> Any:
 @descent.register
 def _adadec(rule: rules.AdaDec, x: Step) -> Any:
     total = x.state["sum"] = rule.gamma * x.state["sum"] + x.g2
-    return x.lr * x.g / x.root(total, rule.eps, True)
+    return x.lr * x.g / x.root(total, rule.eps, x.underflow(rule.gamma) * rule.window, True)
 
 
 @descent.register
@@ -99,15 +104,15 @@ def _adam(rule: rules.Adam, x: Step) -> Any:
     if rule.amsgrad:
         v = x.state["max_exp_avg_sq"] = np.maximum(x.state["max_exp_avg_sq"], v)
     m_hat = m / (1 - beta1**x.t)
-    v_hat = v / (1 - beta2**x.t)
-    return x.lr * m_hat / x.root(v_hat, rule.eps, rule.eps_inside_sqrt)
+    v_hat, lost = (value / (1 - beta2**x.t) for value in (v, x.underflow(beta2)))
+    return x.lr * m_hat / x.root(v_hat, rule.eps, lost, rule.eps_inside_sqrt)
 
 
 @descent.register
 def _adamax(rule: rules.Adamax, x: Step) -> Any:
     beta1, beta2 = rule.betas
     m = x.average("exp_avg", beta1, x.g)
-    u = np.maximum(beta2 * x.state["exp_inf"], abs(x.g) + x.eps_beside_root(rule.eps))
+    u = np.maximum(beta2 * x.state["exp_inf"], abs(x.g) + max(rule.eps, x.smallest**0.5))
     x.state["exp_inf"] = u
     return x.lr * m / ((1 - beta1**x.t) * u)
 
@@ -120,7 +125,7 @@ def _nadam(rule: rules.NAdam, x: Step) -> Any:
     m = x.average("exp_avg", beta1, x.g)
     v_hat = x.average("exp_avg_sq", beta2, x.g2) / (1 - beta2**x.t)
     m_hat = mu_next * m / (1 - product * mu_next) + (1 - mu) * x.g / (1 - product)
-    return x.lr * m_hat / x.root(v_hat, rule.eps)
+    return x.lr * m_hat / x.root(v_hat, rule.eps, x.underflow(beta2) / (1 - beta2**x.t))
 
 
 @descent.register
@@ -133,7 +138,8 @@ def _radam(rule: rules.RAdam, x: Step) -> Any:
     if not rho > 5:
         return x.lr * m_hat
     rectifier = np.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
-    return x.lr * m_hat * rectifier * np.sqrt(1 - beta2**x.t) / x.root(v, rule.eps)
+    divisor = x.root(v, rule.eps, x.underflow(beta2))
+    return x.lr * m_hat * rectifier * np.sqrt(1 - beta2**x.t) / divisor
 
 
 @descent.register

@@ -9,7 +9,7 @@ import numpy as np
 from fastopt.backends.spans import Extras, Span
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
 
-from .pieces import Pieces, Values
+from .pieces import Piece, Pieces, Values
 from .rules import Step, descent
 
 
@@ -25,7 +25,12 @@ def norm_of(arrays: Iterable[np.ndarray]) -> float:
 
 
 def gradient_norm(spans: Iterable[Span]) -> float:
-    return norm_of(piece.merge(piece.stored_gradient()) for span in spans for piece in Pieces(span))
+    def summed(piece: Piece) -> np.ndarray:
+        """Duplicate rows may overflow the gradient's own arithmetic."""
+        x, wide = piece.merge(piece.stored_gradient()), wide_dtype(piece.span.grad.dtype)  # type: ignore[union-attr]
+        return np.where(np.abs(x) > np.finfo(wide).max, np.inf, x)
+
+    return norm_of(summed(piece) for span in spans for piece in Pieces(span))
 
 
 def clip_factor(norm: float | None, extras: Extras) -> float:
@@ -83,7 +88,7 @@ def advance(
     decays = rule.weight_decay and rule.decoupled_weight_decay
     decayed = weights * (1 - lr * rule.weight_decay) if decays else weights
     state = {declared.name: old[declared.name] for declared in rule.states}
-    seen, tiny = decayed if rule.returns_weight else weights, float(np.finfo(wide).tiny)
+    seen, tiny = decayed if rule.returns_weight else weights, 2 / value_limit(span)
     x = Step(seen, g, g2, state, t, lr, mu_product if t > 1 else 1.0, tiny)
     moved = descent(rule, x) if rule.returns_weight else decayed - descent(rule, x)
     return {**new, **state, "weights": moved}, x.mu_product
@@ -105,7 +110,8 @@ def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, n
     return {name: bad_row if name in per_row else held for name in new}
 
 
-def average(span: Span, ema: Any, weights: Any) -> Any:
-    decay = span.group.ema_decay or 0.0
-    finite = np.isfinite(np.asarray(weights - ema))  # else the average starts again from the weight
-    return np.where(finite, decay * ema + (1 - decay) * weights, weights)
+def average(span: Span, ema: Any, weights: Any, dither: Any = 0.0) -> Any:
+    """With no decay, or no finite gap, the average starts again from the weight."""
+    decay, gap = span.group.ema_decay or 0.0, weights - ema
+    goes_on = np.isfinite(np.asarray(gap)) & (decay > 0)
+    return np.where(goes_on, ema + ((1 - decay) * gap + dither), weights)

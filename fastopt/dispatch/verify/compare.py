@@ -39,18 +39,27 @@ def _read_clock(span: Span) -> tuple[int, float]:
 
 
 def _gradient(piece: Piece) -> Bounded:
-    """Duplicate rows are summed in the kernel's arithmetic, and may cancel."""
+    """Duplicate rows are summed in the kernel's arithmetic, and may cancel or overflow."""
     wide, stored = wide_dtype(piece.span.weights.dtype), piece.stored_gradient()
-    terms = piece.merge(np.ones_like(stored))
-    radius = (terms - 0.5) * float(np.finfo(wide).eps) * piece.merge(np.abs(stored))
-    flushed = max(float(np.finfo(x).tiny) for x in (wide, wide_dtype(piece.span.grad.dtype)))  # type: ignore[union-attr]
-    return Bounded(piece.merge(stored), radius + terms * flushed, wide)
+    terms, size = piece.merge(np.ones_like(stored)), piece.merge(np.abs(stored))
+    limits = np.finfo(min(wide, wide_dtype(piece.span.grad.dtype)))  # type: ignore[union-attr]
+    radius = (terms - 0.5) * float(np.finfo(wide).eps) * size + terms * float(limits.tiny)
+    unknown = (terms > 1) & (size > limits.max / 2) & (piece.merge(stored * 0) == 0)  # all finite
+    return Bounded(
+        np.where(unknown, 0, piece.merge(stored)), np.where(unknown, np.inf, radius), wide
+    )
 
 
 def _norm_coarseness(span: Span) -> float:
     """The norm sums duplicates in the gradient's arithmetic, which may be the narrower one."""
     narrower = span.rows is not None and span.grad.dtype != span.weights.dtype == FLOAT64  # type: ignore[union-attr]
     return float(np.finfo(FLOAT32).eps / np.finfo(FLOAT64).eps) if narrower else 1.0
+
+
+def _agree(norm: float, expected: float, budget: float) -> bool:
+    if not math.isfinite(expected):
+        return not math.isfinite(norm)
+    return abs(norm - expected) <= budget or expected + budget == math.inf
 
 
 def _storage_error(span: Span, name: str, values: np.ndarray) -> Any:
@@ -71,8 +80,12 @@ class Check:
     """Copies what a step will read, so that `compare` can judge the step afterwards."""
 
     @np.errstate(all="ignore")
-    def __init__(self, spans: Sequence[Span], extras: Extras, backend: str, full: bool) -> None:
+    def __init__(
+        self, spans: Sequence[Span], extras: Extras, backend: str, full: bool, copies: int = 1
+    ) -> None:
+        """The step may be on several `copies` of these spans, which all count in its norm."""
         self._spans, self._extras, self._backend, self._full = spans, extras, backend, full
+        self._copies = copies
         pieces = [piece for span in spans for piece in Pieces(span)] if full else _sample(spans)
         self._before = [(piece, piece.read(), _gradient(piece)) for piece in pieces]
         self._clocks = {id(piece.span): _read_clock(piece.span) for piece in pieces}
@@ -91,7 +104,7 @@ class Check:
             else:
                 for name, values in piece.read().items():
                     self._compare_array(piece, name, values, old[name], 0.0)
-            if self._extras.zero_grads and (applied or self._extras.skip_nonfinite):
+            if self._extras.zero_grads:
                 left = piece.merge(np.abs(piece.stored_gradient()))
                 self._compare_array(piece, "the zeroed gradient", left, np.zeros_like(left), 0.0)
             steps = self._clocks[id(piece.span)][0] + applied
@@ -103,19 +116,25 @@ class Check:
         given, scale = self._extras.squared_norm, self._extras.grad_scale or 1
         if given is None and not self._full:
             return
-        gradients = [gradient for _, _, gradient in self._before]
-        expected = step.norm_of(x.value for x in gradients) if given is None else math.sqrt(given)
-        radii = (x.radius * _norm_coarseness(piece.span) for piece, _, x in self._before)
-        budget = NORM_TOLERANCE * expected + step.norm_of(radii)
-        is_alike = norm is not None and math.isfinite(norm) == math.isfinite(expected)
-        if not is_alike or abs((norm or 0) * scale - expected) > budget:
-            self._fail(self._spans[0], "the gradient norm", norm, expected / scale)
+        before = self._before * self._copies
+        expected = step.norm_of(x.value for *_, x in before) if given is None else math.sqrt(given)
+        radius = step.norm_of(x.radius * _norm_coarseness(piece.span) for piece, _, x in before)
+        expected /= scale
+        budget = NORM_TOLERANCE * expected + radius / scale + np.finfo(FLOAT64).tiny
+        if norm is None or not _agree(norm, expected, budget):
+            self._fail(self._spans[0], "the gradient norm", norm, expected)
 
     def _compare_piece(self, piece: Piece, old: Values, gradient: Bounded, clip: float) -> bool:
         """Returns whether the guard must have held an element back."""
         span, found = piece.span, piece.read()
         steps, product = self._clocks[id(span)]
         start = {name: Bounded.stored(values, gradient.dtype) for name, values in old.items()}
+        # Kernels flush a factor this small, although they split it in two.
+        smallest = max(np.finfo(FLOAT64).tiny, float(np.finfo(gradient.dtype).tiny) * 2.0**-64)
+        if clip / (self._extras.grad_scale or 1) < 2 * smallest:
+            gradient = Bounded(
+                gradient.value, gradient.radius + abs(gradient.value), gradient.dtype
+            )
         t = Bounded(steps + 1.0, 0.0, FLOAT64)
         new, product = step.advance(span, start, gradient, t, product, clip, self._extras)
         if span.group.rule.keeps_product:
@@ -140,14 +159,15 @@ class Check:
             new[name] = Bounded(value, np.where(doubt, np.inf, radius), bounded.dtype)
         weights = new["weights"]
         if "ema" in old:
-            # Kernels step across the gap between the two, so its rounding counts at any decay.
-            gap = Bounded(0.0, np.nan_to_num((weights - start["ema"]).radius), weights.dtype)
-            new["ema"] = step.average(span, start["ema"], weights + gap)
+            new["ema"] = step.average(span, start["ema"], weights)
 
         for name, bounded in new.items():
             wanted = bounded.value
             if name == "weights":
                 wanted = rounding.saturate(span.weights.dtype, wanted)
+            if name in ("weights", "ema"):  # the guard leaves a weight that was out of range alone
+                is_free = in_doubt & (np.abs(old["weights"]) >= limit) & np.isinf(found[name])
+                wanted = np.where(is_free, found[name], wanted)
             budget = bounded.radius + _storage_error(span, name, np.abs(wanted) + bounded.radius)
             self._compare_array(piece, name, found[name], wanted, budget)
         if span.copy is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import backends
-from fastopt.arrays.memory import Array, Memory, memory_of
+from fastopt.arrays.memory import HOST, Array, Memory, memory_of
 from fastopt.backends.reference.pieces import Pieces
 from fastopt.backends.spans import CLOCK, Extras, Form, Group, Span
 from fastopt.formats.dtypes import BLOCK
@@ -17,11 +17,14 @@ from fastopt.state.layout import allocate, state_layout, storage_of
 from .compare import Check
 
 # Whole tiles, whole vectors and a ragged tail, both in all and in each row.
-SHAPE = (5, BLOCK + 23)
-ROWS = np.array([3, 0, 3, 4])
+SHAPE = (33, BLOCK + 23)
+ROWS = np.arange(30) * 7 % 22  # out of order, and some twice
+# On the host, a step on so many copies is cut into tasks for two threads, within and between them.
+COPIES = 7
+THREADED_SIZE = 32768  # fewer weights start no thread, so neither does their probe
 STEPS_TAKEN = 7  # past RAdam's warm-up, and early enough for bias corrections to matter
 # Values at which each of the extras bites.
-EXTRAS = {"grad_scale": 2.0, "max_grad_norm": 2.0, "max_grad_value": 0.2, "squared_norm": 49.0}
+EXTRAS = {"grad_scale": 2.0, "max_grad_norm": 9.0, "max_grad_value": 0.1, "squared_norm": 900.0}
 
 _passed: set[Hashable] = set()
 
@@ -38,8 +41,8 @@ def _moved(array: np.ndarray, memory: Memory) -> Array:
     return moved
 
 
-def _made_up(like: Span, extras: Extras) -> Span:
-    """A span for the same kernel as `like`."""
+def _made_up(like: Span, extras: Extras) -> list[Span]:
+    """Equal spans for the same kernel as `like`."""
     rule, form, frequencies = like.group.rule, Form.of(like), itertools.count(1)
     group = Group(rule.edited(lr=0.1), like.group.ema_decay and 0.9)
     weights = np.zeros(SHAPE, form.weights)
@@ -59,28 +62,45 @@ def _made_up(like: Span, extras: Extras) -> Span:
     if not extras.needs_norm:
         grad[[20, -2]] = np.nan, np.inf  # for the guard
     memory = memory_of(like.weights)
-    return replace(
-        span,
-        clock=_moved(clock, memory),
-        weights=_moved(span.weights, memory),
-        state={name: _moved(array, memory) for name, array in state.items()},
-        grad=_moved(grad.astype(form.grad), memory),
-        rows=rows,
-        copy=None if like.copy is None else memory.zeros((weights.size,), like.copy.dtype),
-    )
+    return [
+        replace(
+            span,
+            clock=_moved(clock, memory),
+            weights=_moved(span.weights, memory),
+            state={name: _moved(array, memory) for name, array in state.items()},
+            grad=_moved(grad.astype(form.grad), memory),
+            rows=rows,
+            copy=None if like.copy is None else memory.zeros((weights.size,), like.copy.dtype),
+        )
+        for _ in range(COPIES if memory is HOST else 1)
+    ]
+
+
+def _arrays(span: Span) -> list[Any]:
+    arrays = span.clock, span.weights, *span.state.values(), span.grad, span.copy
+    return [array for array in arrays if array is not None]
 
 
 def probe(spans: Sequence[Span], extras: Extras, backend: str) -> None:
     """Raise VerificationError if a kernel that these spans need is wrong."""
     module = backends.load(backend)
+    if sum(span.weights.size for span in spans) < THREADED_SIZE:
+        extras = extras._replace(threads=1)
+    threading = extras.threads > 1, extras.openmp
     for span in spans:
-        key = (module.Plan, module.describe(), extras.variant, Form.of(span))
+        key = (module.Plan, module.describe(), extras.variant, threading, Form.of(span))
         if key in _passed:
             continue
         used: dict[str, Any] = {k: v for k, v in EXTRAS.items() if getattr(extras, k) is not None}
-        trial, trial_extras = [_made_up(span, extras)], extras._replace(**used)
+        trial, trial_extras = _made_up(span, extras), extras._replace(**used)
         plan = module.Plan(trial, memory_of(span.weights).zeros((1,), np.dtype(np.int64)))
         plan.configure(trial_extras)
-        check = Check(trial, trial_extras, backend, full=True)
-        check.compare(plan.step())
+        check = Check(trial[:1], trial_extras, backend, full=True, copies=len(trial))
+        check.compare(outcome := plan.step())
+        for other in trial[1:]:  # one whose bits differ takes the first's place, to be judged too
+            pairs = list(zip(_arrays(trial[0]), _arrays(other), strict=True))
+            if any(first.tobytes() != own.tobytes() for first, own in pairs):
+                for first, own in pairs:
+                    first[...] = own
+                check.compare(outcome)
         _passed.add(key)

@@ -109,13 +109,14 @@ def test_a_compared_step_raises_at_once():
         sgd(check="full").step(spoiled())
 
 
-def test_a_skipped_step_only_zeroes_and_a_refused_one_does_nothing():
+def test_a_skipped_or_refused_step_only_zeroes():
     opt = fastopt.NAdam(random(3), max_grad_norm=1, ema_decay=0.5)
     opt.step(ones())
     before, grad = bits(opt), spoiled()
     with pytest.raises(NonFiniteGradientError):
         _ = opt.step(grad, zero_grads=True).skipped
-    assert np.isnan(grad).any()
+    assert not np.asarray(grad).any()
+    grad = spoiled()
     assert opt.step(grad, grad_scale=2, zero_grads=True).skipped
     assert not np.asarray(grad).any()
     assert bits(opt) == before
