@@ -46,7 +46,7 @@ def test_moves_below_the_last_place_add_up_at_the_right_rate(dtype, backend):
 @each_backend
 @each_wide
 def test_an_average_with_nowhere_to_go_keeps_its_bits(dtype, backend):
-    values = np.append(normal(140, dtype), dtype([0, 1, -1, 2, -0.5, 1e-30, 1e38]))
+    values = np.append(normal(140, dtype), dtype([0, 1, -1, 2, -0.5, 1e-30, np.finfo(dtype).min]))
     others = normal(values.size, dtype, seed=1)
     assert (averaged(values, values, 0.9, 200, backend) == values).all()
     assert (averaged(values, others, 1, 200, backend) == values).all()

@@ -7,14 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastopt.backends import spans
+from fastopt.backends.numba import formats
 from fastopt.backends.numba.element import Element, verdict
-from fastopt.backends.numba.formats import (
-    average_noise,
-    even_noise,
-    noise_key,
-    state_phase,
-    weight_phase,
-)
+from fastopt.backends.numba.formats import even_noise, noise_key, state_phase, weight_phase
 from fastopt.backends.numba.primitives import record, scalar, sqrt
 from fastopt.formats.dtypes import MAX_STATES
 
@@ -108,7 +103,7 @@ def preparer(element: Element, limit: float) -> Callable[..., None]:
         prepare_rule(constants, rule, steps, product, factor, h["max_grad_value"], limit)
         key = noise_key(h["seed"], word(span, records.ID))
         constants[count] = 1 - rule["ema_decay"]
-        constants[count + 1] = average_noise(key, steps + 1)
+        constants[count + 1] = formats.average_noise(key, steps + 1)
         _note_facts(key, span, steps + 1, facts)
         if apply and _is_last_reader(header, entry):
             product = product_after(rule, steps + 1.0, product)

@@ -168,7 +168,7 @@ def _emit_last_place(context: Any, builder: Any, signature: Any, args: Any) -> A
 @primitive(lambda x: x, _emit_last_place)
 def last_place(x: Real) -> Real:
     """The step from x to the next float away from zero."""
-    return np.spacing(x)
+    return np.spacing(x / 2) * 2  # which is finite at the largest float too
 
 
 def _emit_peak(context: Any, builder: Any, signature: Any, args: Any) -> Any:

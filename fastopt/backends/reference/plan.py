@@ -65,7 +65,7 @@ class Plan(plan.Plan):
                 new[name] = np.where(held, old[name], flushed)
             if "ema" in old:
                 # Up to half the gap to a neighbour makes rounding to nearest stochastic.
-                ema, side = old["ema"], wide.type(math.copysign(math.inf, noise))
+                ema, side = old["ema"], np.finfo(wide).max * (1 if noise > 0 else -1)
                 dither = abs(noise) * (np.nextafter(ema.astype(wide), side) - ema)
                 new["ema"] = average(span, ema, new["weights"], dither)
             piece.write(new, seed, steps + 1)

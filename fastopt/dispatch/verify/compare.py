@@ -45,9 +45,8 @@ def _gradient(piece: Piece) -> Bounded:
     limits = np.finfo(min(wide, wide_dtype(piece.span.grad.dtype)))  # type: ignore[union-attr]
     radius = (terms - 0.5) * float(np.finfo(wide).eps) * size + terms * float(limits.tiny)
     unknown = (terms > 1) & (size > limits.max / 2) & (piece.merge(stored * 0) == 0)  # all finite
-    return Bounded(
-        np.where(unknown, 0, piece.merge(stored)), np.where(unknown, np.inf, radius), wide
-    )
+    radius[unknown] = np.inf
+    return Bounded(np.where(unknown, 0, piece.merge(stored)), radius, wide)
 
 
 def _norm_coarseness(span: Span) -> float:
@@ -132,9 +131,7 @@ class Check:
         # Kernels flush a factor this small, although they split it in two.
         smallest = max(np.finfo(FLOAT64).tiny, float(np.finfo(gradient.dtype).tiny) * 2.0**-64)
         if clip / (self._extras.grad_scale or 1) < 2 * smallest:
-            gradient = Bounded(
-                gradient.value, gradient.radius + abs(gradient.value), gradient.dtype
-            )
+            gradient = gradient + Bounded(0.0, abs(gradient.value), gradient.dtype)
         t = Bounded(steps + 1.0, 0.0, FLOAT64)
         new, product = step.advance(span, start, gradient, t, product, clip, self._extras)
         if span.group.rule.keeps_product:

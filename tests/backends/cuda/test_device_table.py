@@ -71,6 +71,24 @@ def test_every_format_takes_every_extra(storage):
     step_with_every_extra(PLAIN["Adam"], storage)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_average_moves_by_less_than_its_last_place(dtype):
+    start = dtype([1, -1, 1.5])
+    gap, zeros = 1000 * np.spacing(start), upload(0 * start)
+    opt = fastopt.SGD(upload(start), lr=1, ema_decay=0.9997)
+    for grad in zeros, upload(-gap), *[zeros] * 31:
+        opt.step(grad)
+    np.testing.assert_allclose((np.asarray(opt.ema) - start) / gap, 32 * 3e-4, atol=3e-3)
+
+
+def test_squares_that_underflow_never_lengthen_a_step():
+    weights, grad = upload(np.zeros(2)), upload(np.float64([1e-25, 1e-19]))
+    opt = fastopt.Adam(weights, lr=1, eps=1e-40, state_dtype="bfloat16", check="full")
+    for _ in range(5):
+        opt.step(grad)
+    assert (np.asarray(weights) >= -5).all()
+
+
 @pytest.mark.parametrize("storage", ["bfloat16-stochastic", "float16", "compact"])
 def test_rounding_gives_the_cpus_bits(storage):
     """With a rate of 1/2 and no decay of momentum, the arithmetic before rounding is exact."""
