@@ -37,13 +37,14 @@ INLINE bool is_wide(storage f) {
 }
 
 /* A slow average moves by less than its last place, which rounding to nearest would lose. So the
- * move is dithered by less than half the gap to one of the average's two neighbours. */
+ * move is dithered by less than half the gap to one of the result's two neighbours. */
 INLINE void update_average(real *average, const real *weights, real rate, real dither, int n) {
     real side = dither < 0 ? 1 - EPSILON / 2 : 1; /* the gap is halved below a power of two */
     real bound = rate == 1 ? 0 : (real)INFINITY;
     EACH_VECTOR (i, n, LANES) {
         vec old = load_real(average + i, n - i), weight = load_real(weights + i, n - i);
-        vec gap = weight - old, moved = old + (rate * gap + dither * binade(side * old));
+        vec gap = weight - old, move = rate * gap;
+        vec moved = old + (move + dither * binade(side * (old + move)));
         /* An infinite weight is its own average, and so is any weight with no decay. */
         if (UNLIKELY(!all_below(absolute(gap), bound)))
             moved = choose((bitvec)(absolute(gap) < bound), moved, weight);

@@ -54,6 +54,14 @@ def test_an_average_with_nowhere_to_go_keeps_its_bits(dtype, backend):
         assert (averaged(values, others, 0, steps, backend) == others).all()
 
 
+@each_backend
+@each_wide
+def test_an_average_that_a_float_holds_is_exact(dtype, backend):
+    for steps in range(1, 9):
+        ema = averaged(dtype([1, -2, 0]), dtype([0, 0, 1]), 0.75, steps, backend)
+        assert ema.tolist() == [0.75**steps, -2 * 0.75**steps, 1 - 0.75**steps]
+
+
 @pytest.mark.skipif(not {"c", "numba"} <= set(BACKENDS), reason="needs both")
 @each_wide
 def test_numba_rounds_the_average_as_c_does(dtype):

@@ -68,7 +68,7 @@ def average(old: Real, w: Real, rate: Real, noise: Real) -> Real:
     """The weights' moving average, at a rate of 1 − ema_decay, rounded as in csrc/loop/runs.h."""
     gap, one = w - old, like(w, 1)
     side = select(noise < like(w, 0), one - last_place(one) / like(w, 2), one)
-    moved = old + (rate * gap + noise * last_place(side * old))
+    moved = old + (rate * gap + noise * last_place(side * (old + rate * gap)))
     return select(abs(gap) < select(rate == one, like(w, 0), math.inf), moved, w)
 
 

@@ -130,7 +130,8 @@ def _prepare(frame: int, job: Any, p: Any, stages: Any) -> None:
     _open(frame, stages, COPY, p.copy, 0)
     for slot in range(stages.state_count):
         state = _open(frame, stages, STATE + slot, p.state[slot], p.scales[slot])
-        state.phase = even_noise(state_phase(key, clock.step + 1, slot), p.offset)
+        if state.encode:
+            state.phase = even_noise(state_phase(key, clock.step + 1, slot), p.offset)
 
 
 @inlined

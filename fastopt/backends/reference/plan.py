@@ -64,10 +64,7 @@ class Plan(plan.Plan):
                 flushed = np.where(np.abs(new[name]) < np.finfo(wide).tiny, 0, new[name])
                 new[name] = np.where(held, old[name], flushed)
             if "ema" in old:
-                # Up to half the gap to a neighbour makes rounding to nearest stochastic.
-                ema, side = old["ema"], np.finfo(wide).max * (1 if noise > 0 else -1)
-                dither = abs(noise) * (np.nextafter(ema.astype(wide), side) - ema)
-                new["ema"] = average(span, ema, new["weights"], dither)
+                new["ema"] = average(span, old["ema"], new["weights"], noise)
             piece.write(new, seed, steps + 1)
         if span.group.rule.keeps_product:  # which advances even when no row is touched
             empty = np.zeros((0, 1))

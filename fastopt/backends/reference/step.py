@@ -110,8 +110,13 @@ def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, n
     return {name: bad_row if name in per_row else held for name in new}
 
 
-def average(span: Span, ema: Any, weights: Any, dither: Any = 0.0) -> Any:
-    """With no decay, or no finite gap, the average starts again from the weight."""
-    decay, gap = span.group.ema_decay or 0.0, weights - ema
-    goes_on = np.isfinite(np.asarray(gap)) & (decay > 0)
-    return np.where(goes_on, ema + ((1 - decay) * gap + dither), weights)
+def average(span: Span, ema: Any, weights: Any, noise: float = 0.0) -> Any:
+    """Noise in (−½, ½) makes it round stochastically, when it is stored as the nearest float."""
+    decay, gap, wide = span.group.ema_decay or 0.0, weights - ema, wide_dtype(span.weights.dtype)
+    move = (1 - decay) * gap
+    if noise:
+        nearest = (ema + move).astype(wide)
+        neighbour = np.nextafter(nearest, np.finfo(wide).max * (1 if noise > 0 else -1))
+        move += abs(noise) * (neighbour - nearest).astype(FLOAT64)
+    # With no decay, or no finite gap, the average starts again from the weight.
+    return np.where(np.isfinite(np.asarray(gap)) & (decay > 0), ema + move, weights)
