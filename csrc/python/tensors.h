@@ -56,8 +56,7 @@ static bool is_negated(PyObject *object) {
     return negated;
 }
 
-/* A tensor whose storage was freed lies at its offset from address 0. Few real ones lie that low.
- */
+/* A tensor whose storage was freed lies at its offset from address 0. Few others lie that low. */
 static bool is_freed(PyObject *object, const dlpack_tensor *t) {
     uintptr_t start = (uintptr_t)t->data + t->byte_offset;
     if (start >> 40) return false;
