@@ -44,6 +44,7 @@ class Plan(TablePlan):
         self._options = ffi.new("fastopt_options *")
         self._result = ffi.new("fastopt_result *")
         self._squared_norm = ffi.new("double *")
+        self._counter = ffi.cast("int64_t *", address(counter))
         self._call = (ffi.cast("fastopt_param *", address(self.table)), len(spans), self._options)
         self.native: Callable[[], int] = partial(lib.fastopt_step, *self._call, self._result)
 
@@ -55,7 +56,7 @@ class Plan(TablePlan):
         self._squared_norm[0] = extras.squared_norm or 0
         options.squared_norm = ffi.NULL if extras.squared_norm is None else self._squared_norm
         options.seed = extras.seed
-        options.steps_taken = ffi.cast("int64_t *", address(self.counter) * extras.counted)
+        options.steps_taken = self._counter if extras.counted else ffi.NULL
         options.parallel_for, options.parallel_context = pool.parallel_for(extras.openmp)
         options.threads = extras.threads
         options.skip_nonfinite = extras.skip_nonfinite

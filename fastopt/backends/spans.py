@@ -163,8 +163,8 @@ class Extras(NamedTuple):
     @property
     def variant(self) -> tuple[bool, ...]:
         """What decides the code that runs."""
-        used = (self.grad_scale, self.max_grad_norm, self.max_grad_value, self.squared_norm)
-        return (*(value is not None for value in used), self.skip_nonfinite, self.zero_grads)
+        scale, norm, value, total, skips, _, zeroes = self[:7]
+        return scale is None, norm is None, value is None, total is None, skips, zeroes
 
 
 # Steps counted so far; the norm, if one was needed; whether the step was applied; and None, or the

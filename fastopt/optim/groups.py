@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -114,8 +115,7 @@ class ParamGroups:
                 any(plain(entry.get(x)) != contents[x] for x in contents) if contents else False
             )
             if is_edited or not same_items([entry], [seen]):
-                with uninterrupted():
-                    self._read(number, entry, on_new_form)
+                self._read(number, entry, on_new_form)
         self.must_read = any(self._contents)
 
     def _read(self, number: int, entry: dict[str, Any], on_new_form: Callable[[], None]) -> None:
@@ -123,9 +123,12 @@ class ParamGroups:
         contents = {x: plain(entry[x]) for x in self._keys if is_mutable(entry.get(x))}
         old = self.options[number]
         new = parse_group(entry, old.rule, self.settings)
-        if (new.rule.variant, new.storage) != (old.rule.variant, old.storage):
-            on_new_form()
-        self.groups[number].set_rule(new.rule, new.ema_decay)
-        self.options[number], self.rates[number] = new, new.rule.lr
+        is_new_form = (new.rule.variant, new.storage) != (old.rule.variant, old.storage)
+        self.seen[number] = {}  # so that a change of values that is cut short is made again
+        with uninterrupted() if is_new_form else nullcontext():
+            if is_new_form:
+                on_new_form()
+            self.groups[number].set_rule(new.rule, new.ema_decay)
+            self.options[number], self.rates[number] = new, new.rule.lr
         self.schedules = [x for x in zip(self.groups, self.rates, strict=True) if callable(x[1])]
         self._contents[number], self.seen[number] = contents, entry

@@ -26,7 +26,8 @@ class Guard:
         """With `lock` held: wait for another thread's open step, and refuse inside one's own."""
         if self.opener == threading.get_ident() or (self.in_step and changes):
             raise RuntimeError("a step is under way on this thread: call this once it has ended")
-        self._step_closed.wait_for(lambda: not self.opener)
+        while self.opener:
+            self._step_closed.wait()
 
     @contextmanager
     def exclusive(self, changes: bool = True) -> Iterator[None]:
@@ -45,7 +46,8 @@ class Guard:
     def open_step(self, prepare: Callable[[], None]) -> Iterator[None]:
         """The lock is free meanwhile, so that any thread may bring a bucket."""
         with uninterrupted(breakable=True):
-            with self.exclusive():
+            with self.lock:
+                self.wait_for_step()
                 prepare()
                 self.opener = threading.get_ident()
             try:

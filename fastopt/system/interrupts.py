@@ -9,12 +9,14 @@ from _thread import interrupt_main
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 PATIENCE = 2.0  # seconds that a Ctrl-C must have waited before a second one may get through
 
 _SIGNALS = list(_signal.valid_signals())
-_sigaction = ctypes.CDLL(None).sigaction
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_char * 256  # room for any system's struct sigaction
 _blocks: list[bool] = []  # those that the main thread is in: whether each may be broken off
 _waiting: dict[Any, tuple[float, Any]] = {}  # by signal: when it came, and the call of its handler
 
@@ -36,14 +38,13 @@ class _Deferring(NamedTuple):
 
 def _set_handler(number: int, handler: Any) -> None:
     """Change only Python's handler, and not the flags or a C handler such as faulthandler's."""
-    action = ctypes.create_string_buffer(256)  # room for any system's struct sigaction
-    _sigaction(number, None, action)
+    _sigaction(number, None, action := _Action())
     _signal.signal(number, handler)
     _sigaction(number, action, None)
 
 
 def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+    return threading.get_ident() == threading.main_thread().ident
 
 
 @contextmanager
@@ -57,10 +58,10 @@ def uninterrupted(breakable: bool = False) -> Iterator[None]:
     try:
         _blocks.append(breakable)
         handlers = () if depth else map(_signal.getsignal, _SIGNALS)
-        for number, handler in zip(_SIGNALS, handlers, strict=False):
-            if callable(handler):
-                replaced[number] = handler if type(handler) is _Deferring else _Deferring(handler)
-                _set_handler(number, replaced[number])
+        for number in compress(_SIGNALS, map(callable, handlers)):
+            handler = _signal.getsignal(number)
+            replaced[number] = handler if type(handler) is _Deferring else _Deferring(handler)
+            _set_handler(number, replaced[number])
         yield
     finally:
         try:  # another thread may end a step in buckets, and then the next block restores them
