@@ -101,7 +101,7 @@ def _decayed(steps: int) -> Contender:
 
 
 def _rows(number: int, title: str, work: sparse.Lookups, target: float | None) -> Case:
-    by_row = work.rule.by_row
+    by_row = work.rule.walks_rows
     peer = {"FBGEMM": sparse.fbgemm} if by_row else {"torch SparseAdam": sparse.torch_sparse_adam}
     makers = {name: partial(make, work) for name, make in peer.items()}
     return Case(
