@@ -66,7 +66,7 @@ def _record(span: Span) -> tuple[Any, ...]:
 
 def build_table(spans: Sequence[Span], dtype: np.dtype = PARAM) -> np.ndarray:
     """A backend's `dtype` may go on past PARAM's fields with its own, which start as 0."""
-    own = (0,) * (len(dtype) - len(PARAM))
+    own = (0,) * (len(dtype.names or ()) - len(_OFFSETS))
     return np.array([_record(span) + own for span in spans], dtype)
 
 
