@@ -64,10 +64,8 @@ class OwningEngine(Engine):
         self.ids = list(range(structure.count))  # a load gives each its saved position
         self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
-        weights, labels = (
-            views.weights_in_one_memory(self.sources, structure.labels),
-            structure.labels,
-        )
+        labels = structure.labels
+        weights = views.weights_in_one_memory(self.sources, labels)
         refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
         self.memory, self._forms = memory_of(weights[0]), [(x.shape, x.dtype) for x in weights]
         self.refresh()
@@ -130,7 +128,7 @@ class OwningEngine(Engine):
         self._unstarted = {(i, x): _checksum(self.states[i][x]) for i, x in self._unstarted}
 
     def follow_edits(self) -> None:
-        """Until a step is applied they follow the weights, which the caller may yet load."""
+        """Until a step is applied a new average follows the weights, which may yet be loaded."""
         if self._unstarted:
             with uninterrupted():
                 self._unstarted = self._still_unstarted()
