@@ -12,7 +12,7 @@ demo: $(VENV)/installed-plot
 	$(BIN)/fastopt demo
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/installed-deepspeed
 	$(BIN)/pytest -m "slow and not gpu"

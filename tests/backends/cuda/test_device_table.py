@@ -9,6 +9,7 @@ import pytest
 from devices import (
     SHAPE,
     SIMULATED,
+    no_simulated_probe,  # noqa: F401
     on_device,
     random,
     train,
