@@ -23,6 +23,8 @@ import fastopt
 import fastopt.torch
 from fastopt.system import interrupts
 
+# The hook below also runs as a generator is freed, where Python drops any exception.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 SMALL = {"strided": 5, "plain": 3}
 ACTIONS = ["step", "buckets", "edit", "save", "load"]
 
