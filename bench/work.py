@@ -85,7 +85,11 @@ def floor(work: Work) -> Contender:
     (weights,), (grad,), step = work.weights(), work.grads(), _floor_step()
     state = [HOST.zeros(weights.shape, weights.dtype, weights) for _ in work.rule.states]
     held = [weights, grad, *state]
-    count = threads.limit if weights.size >= 32768 else 1
-    arrays = _Arrays((ctypes.c_void_p * 5)(*map(address, held)), weights.size, len(state), count)
-    arrays.held, pointer = held, ctypes.byref(arrays)
-    return Contender(lambda: step(pointer), None)
+    arrays = _Arrays((ctypes.c_void_p * 5)(*map(address, held)), weights.size, len(state))
+    arrays.held, pointer, is_small = held, ctypes.byref(arrays), weights.size < 32768
+
+    def touch() -> None:
+        arrays.threads = 1 if is_small else threads.limit
+        step(pointer)
+
+    return Contender(touch, None)
