@@ -1,7 +1,13 @@
 """Reports how steps went. A device finishes them later, so a ledger follows those in flight."""
 
+import atexit
+import os
+import sys
+import warnings
+import weakref
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,11 +67,12 @@ class PendingStepInfo(Sequence[Any]):
     """Stands for the `StepInfo` of a step on a GPU. Reading any field but `lr` waits for that step,
     and raises its error unless that was reported already."""
 
-    __slots__ = ("_call", "lr")
+    __slots__ = ("_call", "_ledger", "lr")
     _fields = StepInfo._fields
 
-    def __init__(self, call: _Call, lr: float) -> None:
+    def __init__(self, call: _Call, lr: float, ledger: "Ledger") -> None:
         self._call, self.lr = call, lr
+        self._ledger = ledger  # which must not warn of an error that may yet be read here
 
     def _values(self) -> tuple[int, float, float | None, bool]:
         steps, norm, applied, _ = self._call.outcome.get()
@@ -103,10 +110,44 @@ class PendingStepInfo(Sequence[Any]):
         return f"StepInfo({', '.join(f'{name}={value!r}' for name, value in fields)})"
 
 
-class Ledger:
+class LateReporter(ABC):
+    """Learns of errors late. One that is unreported when this object or the process ends can no
+    longer be raised, so it becomes a warning."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()  # a forked child cannot use its parent's device
+        _reporters.add(self)
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Wait for the device, and raise any error that has yet to be reported."""
+
+    def warn_of_unreported(self) -> None:
+        try:
+            if self._process == os.getpid():
+                self.settle()
+        except NonFiniteGradientError as error:
+            warnings.warn(f"nothing read this error: {error}", RuntimeWarning, stacklevel=3)
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then, modules have lost their globals
+            self.warn_of_unreported()
+
+
+_reporters: weakref.WeakSet[LateReporter] = weakref.WeakSet()
+
+
+@atexit.register
+def _warn_at_exit() -> None:
+    for reporter in list(_reporters):
+        reporter.warn_of_unreported()
+
+
+class Ledger(LateReporter):
     """One dispatcher's calls in flight, oldest first."""
 
     def __init__(self, skips: Skips) -> None:
+        super().__init__()
         self._calls: deque[_Call] = deque()
         self._failed: list[_Step] = []
         self._step, self._skips = _Step(), skips
@@ -147,7 +188,7 @@ class Ledger:
             self._retire()
         if self._failed and extras.counted:
             self._report(call.step)
-        return PendingStepInfo(call, lr)
+        return PendingStepInfo(call, lr, self)
 
     def settle(self) -> None:
         while self._calls:

@@ -104,6 +104,8 @@ class SharedNorm:
         }
         # Every rank takes part in each of these sums, even with no gradient to add to it.
         self._sums = dict.fromkeys([(), *self._groups_of.values()])
+        # NCCL must sum on this rank's GPU, which need not be the current one.
+        self._gpu = next((param.device for param in params if param.is_cuda), "cuda")
         self.spans_ranks = bool(self._partition) or any(self._sums)
 
     def total(
@@ -118,18 +120,17 @@ class SharedNorm:
         parts: dict[Groups, list[Any]] = {groups: [] for groups in self._sums}
         for param, grad in zip(params, grads, strict=True):
             parts[self._groups_of.get(id(param), ())].append(grad)
-        sums = [_summed([measure(part), vetoed], groups) for groups, part in parts.items()]
-        total, vetoes = _summed(list(map(sum, zip(*sums, strict=True))), self._partition)
+        sums = [self._summed([measure(part), vetoed], groups) for groups, part in parts.items()]
+        total, vetoes = self._summed(list(map(sum, zip(*sums, strict=True))), self._partition)
         return None if vetoes else total
 
-
-def _summed(values: list[float], groups: Groups) -> list[float]:
-    for group in groups:
-        device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
-        total = torch.tensor(values, dtype=torch.float64, device=device)
-        dist.all_reduce(total, group=group)
-        values = total.tolist()
-    return values
+    def _summed(self, values: list[float], groups: Groups) -> list[float]:
+        for group in groups:
+            device = "cpu" if "cpu:" in dist.get_backend_config(group) else self._gpu
+            total = torch.tensor(values, dtype=torch.float64, device=device)
+            dist.all_reduce(total, group=group)
+            values = total.tolist()
+        return values
 
 
 def _distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: Any) -> DTensor:

@@ -121,3 +121,19 @@ def test_a_bad_gradient_is_reported_before_a_checkpoint_is_taken():
     with pytest.raises(fastopt.NonFiniteGradientError, match="parameter 2"):
         opt.step()
         opt.state_dict()
+
+
+def test_the_norm_is_summed_over_nccl(tmp_path):
+    dist = torch.distributed
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        options = {"max_grad_norm": 0.5, "norm_group": dist.group.WORLD}
+        ours, theirs = both("AdamW", {"eps": 0.1}, device="cuda", **options)
+        for step in range(3):
+            run(ours, steps=[step])
+            norm = torch.nn.utils.clip_grad_norm_(feed(theirs, step), 0.5)
+            theirs.step()
+            assert ours.last_step.grad_norm == pytest.approx(norm.item())
+        assert_close(ours, theirs)
+    finally:
+        dist.destroy_process_group()

@@ -1,5 +1,11 @@
 """What `backends.load("cuda")` gives. Importing it fails where there is no usable GPU."""
 
+from functools import partial
+
+import numpy as np
+
+from fastopt.errors import BackendUnavailableError
+
 try:
     from .device.memory import DRIVER
 except ModuleNotFoundError as error:
@@ -10,14 +16,27 @@ try:
 except RuntimeError as error:
     raise ImportError(f"no GPU is usable ({str(error).splitlines()[0]})") from error
 
+from .copy import copy_kernel
 from .device import adopt, current_memory
 from .plan import Plan
-from .threads import require_compiler
-
-require_compiler()
 
 __all__ = ["Plan", "adopt", "current_memory", "describe"]
 
 
 def describe() -> str:
-    return DRIVER.name_of(DRIVER.current_ordinal())
+    """The GPU's name, if memory can be allocated there and a kernel compiled for it."""
+    name, word = DRIVER.name_of(DRIVER.current_ordinal()), np.dtype(np.int64)
+    try:
+        memory = current_memory()
+        memory.take(memory.zeros((1,), word))
+    except (MemoryError, RuntimeError) as error:
+        return f"unavailable: no memory can be allocated on {name} ({error})"
+    try:
+        build = partial(copy_kernel, word, word, DRIVER.threads)
+        memory.queue.kernel(object(), "trial", build, lasting=False)
+    except BackendUnavailableError as error:
+        return f"unavailable: {error}"
+    except Exception as error:  # each of the compiler's libraries fails in its own way
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        return f"unavailable: no kernel compiles for {name} ({cause}): install fastopt's cuda extra"
+    return name

@@ -10,10 +10,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from cuda.bindings import nvjitlink
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import config
 
 from fastopt.backends.numba.compiler import digest
+from fastopt.errors import BackendUnavailableError
 from fastopt.system import atomic
 
 from .threads import compile_ir
@@ -43,7 +45,16 @@ def compiled(
     options = LinkerOptions(
         arch="sm_{}{}".format(*capability), link_time_optimization=True, ptx=target == "ptx" or None
     )
-    return bytes(Linker(ObjectCode.from_ltoir(code), options=options).link(target).code)
+    try:
+        return bytes(Linker(ObjectCode.from_ltoir(code), options=options).link(target).code)
+    except nvjitlink.nvJitLinkError as error:
+        if "OUTDATED_LIBRARY" not in str(error):
+            raise
+        release = "{}.{}".format(*nvjitlink.version())
+        raise BackendUnavailableError(
+            f"nvJitLink {release} cannot link the code of a newer NVVM, as happens when torch is "
+            f"installed after fastopt's cuda extra: pip install 'nvidia-nvvm=={release}.*'"
+        ) from error
 
 
 def cubin_of(

@@ -6,6 +6,7 @@ This is the only module that imports numba.cuda.
 import queue
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,20 @@ if getattr(cuda, "implementation", None) != "NVIDIA":
     raise ImportError("it needs numba-cuda: install fastopt's cuda extra")
 
 
-def require_compiler() -> None:
-    if not SIMULATED:
+@cache
+def _import_compiler() -> None:
+    """numba-cuda registers an overload of np.row_stack, which NumPy 2.5 has removed."""
+    if "row_stack" not in vars(np):
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
         try:
-            import numba.cuda.np.arrayobj  # noqa: F401
-        except AttributeError as error:
-            raise ImportError(
-                f"this numba-cuda cannot compile under NumPy {np.__version__}: "
-                "install fastopt's cuda extra"
-            ) from error
+            import_module("numba.cuda.np.arrayobj")
+        finally:
+            del vars(np)["row_stack"]
 
 
 def compile_ir(kernel: Callable[..., None], capability: Any, bounds: tuple[int, int]) -> bytes:
     """For link-time optimisation. Every argument of a kernel is an int64."""
+    _import_compiler()
     signature = (types.int64,) * kernel.__code__.co_argcount
     options = {"device": False, "abi": "numba", "output": "ltoir", "launch_bounds": bounds}
     return cuda.compile(kernel, signature, cc=capability, **options)[0]

@@ -2,13 +2,14 @@
 
 import copy
 import gc
+import re
 import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from devices import memory, no_simulated_probe, on_device, random, train, upload  # noqa: F401
-from table import FORMATS, PLAIN, VARIANTS, bits, each, normal
+from table import FORMATS, PLAIN, VARIANTS, bfloat16, bits, each, normal
 
 import fastopt
 from fastopt import Rows
@@ -127,6 +128,53 @@ def test_a_gradient_is_held_only_until_the_device_has_read_it(monkeypatch):
     memory().queue.wait()
     opt.step(random(3))
     assert alive() is None
+
+
+def test_a_strided_gradient_is_held_until_the_device_has_zeroed_it(monkeypatch):
+    queue, order = memory().queue, []
+    opt, grad = fastopt.SGD(random(3)), Foreign(random(6)[::2])
+    launch, keep = queue.driver.launch, queue.keep
+    monkeypatch.setattr(queue.driver, "launch", lambda *x: (order.append(None), launch(*x)))
+    monkeypatch.setattr(queue, "keep", lambda arrays: (order.append(arrays), keep(arrays)))
+    opt.step(grad, zero_grads=True)
+    assert any(array.owner is grad for array in order[-1] or ())
+
+
+class OffsetDLPack:
+    """Gives its address as the start of the allocation and an offset, as TVM does."""
+
+    def __init__(self, array, offset, versioned):
+        self.array, self.offset, self.versioned = array, offset, versioned
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, stream, **options):
+        from fastopt.backends.cuda.device.dlpack import _contents
+
+        if options and not self.versioned:
+            raise TypeError("unexpected keyword argument")
+        capsule = self.array.__dlpack__(stream=stream, **options)
+        tensor, _ = _contents(capsule)
+        tensor.data, tensor.byte_offset = tensor.data - self.offset, self.offset
+        return capsule
+
+
+@pytest.mark.parametrize(("dtype", "versioned"), [(np.float32, False), (bfloat16, True)])
+def test_dlpack_leads_to_the_right_elements(dtype, versioned):
+    buffer = upload(np.zeros(6, dtype))
+    weights = OffsetDLPack(buffer[2:5], 2 * buffer.dtype.itemsize, versioned)
+    fastopt.SGD(weights, lr=1).step(upload(np.ones(3, dtype)))
+    assert np.asarray(buffer).tolist() == [0, 0, -1, -1, -1, 0]
+
+
+def test_info_names_the_device_only_if_it_can_allocate_and_compile(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("no luck")
+
+    driver = memory().queue.driver
+    assert fastopt.backends.describe("cuda") == driver.name_of(0)
+    for method, message in [("load", "no kernel compiles.*install"), ("allocate", "no memory")]:
+        monkeypatch.setattr(driver, method, fail)
+        assert re.match(f"unavailable: {message}", fastopt.backends.describe("cuda"))
 
 
 def test_squared_norm_takes_any_structure():

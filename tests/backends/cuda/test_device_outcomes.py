@@ -104,6 +104,20 @@ def test_taking_the_state_raises_for_all_bad_steps_at_once(waits):
     assert opt.state_dict()["step"] == 1
 
 
+def test_an_error_that_nothing_read_becomes_a_warning():
+    opt = sgd("ab")
+    info = opt.step({"a": ones(), "b": spoiled()})
+    del opt
+    with pytest.warns(RuntimeWarning, match=r"nothing read this error.*'b'.* at step 1"):
+        del info
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_error_can_be_read_after_its_optimizer_is_gone():
+    with pytest.raises(NonFiniteGradientError):
+        _ = sgd().step(spoiled()).step
+
+
 def test_a_compared_step_raises_at_once():
     with pytest.raises(NonFiniteGradientError, match="do not retry"):
         sgd(check="full").step(spoiled())

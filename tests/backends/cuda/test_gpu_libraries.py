@@ -200,10 +200,42 @@ def test_elements_past_32_bits_move():
     assert (weights.min().item(), weights.max().item()) == (-1, -1)
 
 
-def test_a_process_exits_quietly_with_steps_in_flight():
+@pytest.mark.parametrize("last", ["1", "torch.nan"])
+def test_a_process_that_exits_with_steps_in_flight_tells_only_of_bad_ones(last):
     script = (
         "import torch, fastopt; w = torch.ones(9, device='cuda'); "
-        "fastopt.kept = opt = fastopt.Adam(w, ema_decay=0.5); opt.step(w.clone())"
+        f"fastopt.kept = opt = fastopt.Adam(w, ema_decay=0.5); opt.step(w * {last})"
     )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert b"Exception" not in result.stderr
+    assert (b"nothing read this error" in result.stderr) == (last != "1")
+
+
+def test_bfloat16_state_goes_to_torch_without_a_copy():
+    from fastopt.backends.cuda.device import current_memory
+
+    weights, rule = randn(5, 3).T, fastopt.rules.SGD(momentum=0.5)
+    state = rule.init(weights, state_dtype="bfloat16")
+    fastopt.update(rule, weights, torch.full_like(weights, 3), state, step=1)
+    (array,) = state.values()
+    address, tensors = array.address, [torch.as_tensor(array), torch.from_dlpack(array)]
+    del state, array
+    current_memory().zeros((5, 3), np.dtype(np.int16))  # which would reuse freed memory
+    for tensor in tensors:
+        assert (tensor.data_ptr(), tensor.dtype) == (address, torch.bfloat16)
+        assert tensor.tolist() == [[3] * 5] * 3
+
+
+def test_a_device_without_memory_pools():
+    script = """
+import torch, fastopt
+from fastopt.backends.cuda.device import driver
+fastopt.backends.load("cuda").current_memory().queue.driver.has_pools = False
+del driver.api.cuMemAllocAsync, driver.api.cuMemFreeAsync
+w = torch.zeros(9, 2, device="cuda")
+for _ in range(3):
+    fastopt.SGD(w[:, 0], lr=1, momentum=0.5).step(torch.ones(9, device="cuda"))
+assert w.tolist() == [[-3, 0]] * 9
+"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert b"Exception" not in result.stderr

@@ -10,6 +10,7 @@ from own_rules import OWN_RULES
 from table import FLOATS, FORMATS, PLAIN, STATEFUL, VARIANTS, bfloat16, each
 
 from fastopt.backends.spans import Group, Span
+from fastopt.errors import BackendUnavailableError
 
 CAPABILITY, THREADS = (9, 0), 256
 
@@ -104,3 +105,15 @@ def test_machine_code_is_kept_on_disk_and_damage_is_noticed(monkeypatch, tmp_pat
     (path,) = tmp_path.rglob("*.cubin")
     path.write_bytes(path.read_bytes()[:-1])
     assert (cubin()[:4], cubin(lasting=False)[:4], len(builds)) == (first[:4], first[:4], 3)
+
+
+def test_a_linker_older_than_the_compiler_is_named_with_its_remedy(monkeypatch):
+    from fastopt.backends.cuda import compile
+
+    def outdated(*arguments, **options):
+        raise compile.nvjitlink.nvJitLinkError(compile.nvjitlink.Result.ERROR_OUTDATED_LIBRARY)
+
+    monkeypatch.setattr(compile, "compile_ir", lambda *arguments: b"code")
+    monkeypatch.setattr(compile, "Linker", outdated)
+    with pytest.raises(BackendUnavailableError, match=r"pip install 'nvidia-nvvm==1\d\.\d+\.\*'"):
+        compiled(lambda: None)

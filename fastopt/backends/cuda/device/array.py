@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastopt.arrays.memory import array_at
+from fastopt.formats.dtypes import BFLOAT16
 
+from . import dlpack
 from .driver import DEFAULT_STREAM
 
 
@@ -100,20 +102,43 @@ class DeviceArray:
     def __float__(self) -> float:
         return float(self.memory.take(self).item())
 
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def _share(self, stream: int | None) -> None:
+        """Another library is to use this memory on `stream`, which must follow the last step."""
         if isinstance(self.owner, Allocation):
             self.owner.shared = True
-        stream = self.stream or DEFAULT_STREAM
-        with self.memory.queue.on((stream,)):  # which puts that stream behind the last step
-            return {
-                "version": 3,
-                "data": (self.address if self.size else 0, not self.footprint.flags.writeable),
-                "shape": self.shape,
-                "strides": None if self.footprint.flags.c_contiguous else self.strides,
-                "typestr": self.dtype.str,
-                "stream": stream,
-            }
+        if stream is not None:
+            with self.memory.queue.on((stream,)):
+                pass
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.dtype == BFLOAT16:  # without the attribute, libraries go on to DLPack
+            raise AttributeError("__cuda_array_interface__ has no bfloat16: use DLPack")
+        self._share(stream := self.stream or DEFAULT_STREAM)
+        return {
+            "version": 3,
+            "data": (self.address if self.size else 0, not self.footprint.flags.writeable),
+            "shape": self.shape,
+            "strides": None if self.footprint.flags.c_contiguous else self.strides,
+            "typestr": self.dtype.str,
+            "stream": stream,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.memory.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(f"an array on {self.memory} is exported only as it is, with no copy")
+        self._share(None if stream == -1 else stream or DEFAULT_STREAM)
+        return dlpack.capsule_of(self.footprint, self.memory.ordinal, self, max_version)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} array of shape {self.shape} on {self.memory}>"

@@ -5,7 +5,8 @@ current device, and takes longer than a small step.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver as api
@@ -55,6 +56,7 @@ class Driver:
             return _checked(api.cuDeviceGetAttribute(key, ordinal))
 
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.has_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))  # some virtual GPUs have none
         self._capability = tuple(attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self._context = _checked(api.cuDevicePrimaryCtxRetain(ordinal))
         self._arguments = (ctypes.c_int64 * _MAX_ARGUMENTS)()
@@ -70,10 +72,16 @@ class Driver:
         _checked(api.cuCtxPopCurrent())
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        return int(_checked(api.cuMemAllocAsync(nbytes, stream)))
+        result = api.cuMemAllocAsync(nbytes, stream) if self.has_pools else api.cuMemAlloc(nbytes)
+        return int(_checked(result))
 
     def free(self, address: int, stream: int) -> None:
-        _checked(api.cuMemFreeAsync(address, stream))
+        with self.beside_captures():
+            if self.has_pools:
+                _checked(api.cuMemFreeAsync(address, stream))
+            else:
+                _checked(api.cuStreamSynchronize(stream))
+                _checked(api.cuMemFree(address))
 
     def allocate_pinned(self, nbytes: int) -> int:
         return int(_checked(api.cuMemHostAlloc(nbytes, 0)))
@@ -99,13 +107,25 @@ class Driver:
         return result[0] != api.CUresult.CUDA_ERROR_NOT_READY and not _checked(result)
 
     def wait(self, event: Any) -> None:
-        _checked(api.cuEventSynchronize(event))
+        with self.beside_captures():
+            _checked(api.cuEventSynchronize(event))
 
     def wait_for_all(self) -> None:
         _checked(api.cuCtxSynchronize())
 
     def is_capturing(self, stream: int) -> bool:
         return bool(int(_checked(api.cuStreamIsCapturing(stream))))
+
+    @contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Let this thread allocate, free and wait while a graph is captured on another stream. The
+        garbage collector may bring such work at any time."""
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        earlier = _checked(api.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            _checked(api.cuThreadExchangeStreamCaptureMode(earlier))
 
     def load(self, name: str, build: Callable[[], Callable[..., None]], lasting: bool) -> Any:
         """The kernel that `build` returns. A `lasting` one is cached on disk under its name."""

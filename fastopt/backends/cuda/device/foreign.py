@@ -10,6 +10,7 @@ import numpy as np
 
 from fastopt.formats.dtypes import BFLOAT16
 
+from . import dlpack
 from .array import DeviceArray, footprint_at
 from .driver import DEFAULT_STREAM
 from .memory import DRIVER, memory_on
@@ -69,12 +70,9 @@ def _from_interface(source: Any, interface: dict[str, Any]) -> DeviceArray:
 
 
 def _from_dlpack(source: Any) -> DeviceArray:
-    from cuda.core.utils import StridedMemoryView
-
-    view = StridedMemoryView.from_dlpack(source, stream_ptr=DEFAULT_STREAM)
-    strides = view.strides and [stride * view.dtype.itemsize for stride in view.strides]
-    footprint = footprint_at(view.ptr, view.shape, strides, view.dtype, view.readonly)
-    return _view(view, footprint, view.device_id, DEFAULT_STREAM, borrowed=True)
+    capsule = dlpack.capsule_from(source, DEFAULT_STREAM)
+    form, ordinal = dlpack.read(capsule)
+    return _view(capsule, footprint_at(*form), ordinal, DEFAULT_STREAM, borrowed=True)
 
 
 def adopt(source: Any) -> DeviceArray:

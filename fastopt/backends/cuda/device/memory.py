@@ -94,19 +94,20 @@ class DeviceMemory:
         shape = view.shape if rows is None else (rows.size, *view.shape[1:])
         if isinstance(values, DeviceArray) and not self._can_copy(view, values):
             values = values.memory.take(values)
-        if isinstance(values, DeviceArray):
-            with self.queue.on(streams_of([view, values])):
+        arrays = [x for x in (view, values) if isinstance(x, DeviceArray)]
+        if not isinstance(values, DeviceArray):
+            values = np.asarray(values, view.dtype)
+        with self.queue.on(streams_of(arrays)):
+            order = memory_order(view)
+            if isinstance(values, DeviceArray):
                 self._copy(view, _broadcast(values, shape), target_rows=rows)
-                if values.borrowed:
-                    self.queue.keep(values)
-            return
-        values, order = np.asarray(values, view.dtype), memory_order(view)
-        with self.queue.on(streams_of([view])):
-            if rows is not None or values.shape != shape or not is_flat_in(view, order):
+            elif rows is not None or values.shape != shape or not is_flat_in(view, order):
                 self._copy(view, _broadcast(self.upload(values), shape), target_rows=rows)
             elif values.size:
                 walked = np.asarray(values.transpose(order), order="C")
                 self.queue.upload(view.address, walked.ctypes.data, walked.nbytes)
+            if any(array.borrowed for array in arrays):
+                self.queue.keep(arrays)
 
     def _can_copy(self, target: DeviceArray, source: DeviceArray) -> bool:
         is_same = target.dtype == source.dtype and target.dtype.itemsize in (1, 2, 4, 8)

@@ -184,8 +184,9 @@ class Queue:
             if transfer.data is None:
                 if not wait and not self.driver.has_passed(transfer.event):
                     return False
-                transfer.data = ctypes.string_at(transfer.address, transfer.length)
-                transfer.kept = None
+                data = ctypes.string_at(transfer.address, transfer.length)
+            if transfer.data is None:  # unless the garbage collector has just collected it
+                transfer.data, transfer.kept = data, None
                 self._spare[transfer.size].append((transfer.address, transfer.event))
         return True
 

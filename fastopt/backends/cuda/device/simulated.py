@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,9 @@ class SimulatedDriver(Driver):
 
     def is_capturing(self, stream: int) -> bool:
         return False
+
+    def beside_captures(self) -> Any:
+        return nullcontext()
 
     def load(self, name: str, build: Callable[[], Callable[..., None]], lasting: bool) -> Any:
         return build()
