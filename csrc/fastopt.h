@@ -34,7 +34,7 @@ extern "C" {
 
 /* BEGIN DECLARATIONS: cffi reads from here to the matching end. */
 
-#define FASTOPT_ABI_VERSION 1
+#define FASTOPT_ABI_VERSION 2
 #define FASTOPT_MAX_STATES 4    /* state arrays per parameter */
 #define FASTOPT_SLOTS 8         /* hyperparameters of one rule that have no field of their own */
 #define FASTOPT_BLOCK 128       /* elements that share one scale in int8 state */
@@ -82,7 +82,16 @@ enum fastopt_kind {
     FASTOPT_ADAMAX,
     FASTOPT_NADAM,
     FASTOPT_RADAM,
-    FASTOPT_LION
+    FASTOPT_LION,
+    FASTOPT_ADEMAMIX,
+    FASTOPT_ASGD,
+    FASTOPT_RPROP,
+    FASTOPT_FTRL,
+    FASTOPT_SCHEDULEFREEADAMW,
+    FASTOPT_LAMB,
+    FASTOPT_LARS,
+    FASTOPT_STABLEADAMW,
+    FASTOPT_ADAFACTOR
 };
 
 /* Hyperparameters, under torch.optim's names. Start from fastopt_default_rule, then set fields or
@@ -99,11 +108,11 @@ typedef struct fastopt_rule {
     double weight_decay;
     double eps;
     double beta1, beta2;              /* the Adam family, Lion */
-    double momentum;                  /* SGD, RMSprop */
+    double momentum;                  /* SGD, RMSprop, LARS */
     double dampening;                 /* SGD */
     double lr_decay;                  /* Adagrad */
     double initial_accumulator_value; /* Adagrad */
-    double alpha;                     /* RMSprop */
+    double alpha;                     /* RMSprop, AdEMAMix, ASGD */
     double rho;                       /* Adadelta */
     double gamma;                     /* AdaDec */
     double momentum_decay;            /* NAdam */
@@ -113,16 +122,19 @@ typedef struct fastopt_rule {
     bool nesterov;               /* SGD */
     bool averaged_momentum;      /* SGD: m = momentum m + (1 - momentum) g */
     bool eps_inside_sqrt;        /* Adagrad, RMSprop, Adam, AdamW */
-    bool rowwise;                /* Adagrad: one accumulator per row */
+    bool rowwise;                /* Adagrad, Adam, AdamW: one sum of squares per row */
     bool centered;               /* RMSprop */
     bool amsgrad;                /* Adam, AdamW */
     double slots[FASTOPT_SLOTS]; /* the rule's other hyperparameters: reach them by name */
+    double bounds[2]; /* the lowest and highest weight, either may be infinite; {0, 0} for none */
 } fastopt_rule;
 
 /* A parameter's own count of steps, which each call advances. All zero before the first. */
 typedef struct fastopt_clock {
     int64_t step;
-    double mu_product; /* NAdam; not read while step is 0 */
+    /* What a rule carries from step to step, not read while step is 0. NAdam: mu_product. ASGD: eta
+     * and mu. ScheduleFreeAdamW: lr_max and weight_sum. */
+    double carried[2];
 } fastopt_clock;
 
 /* One contiguous array of weights, and everything that goes with it. Arithmetic is float64 for
@@ -143,6 +155,10 @@ typedef struct fastopt_param {
     int64_t row_count; /* below 2^31 */
     int64_t row_width; /* also needed by a rule that has state for each row */
 
+    /* Adafactor, on two axes or more: how many matrices there are, and the rows and the columns of
+     * each. Their product is `size`. All zero for a vector. */
+    int64_t matrices, matrix_rows, matrix_columns;
+
     /* Stochastic rounding depends on these. Give each parameter its own id, and a shard the index
      * of its first element in the whole (a multiple of FASTOPT_BLOCK keeps int8 blocks the same).
      */
@@ -156,11 +172,13 @@ typedef struct fastopt_param {
     void *history;                     /* AdaDec: window - 1 wide planes of g^2, newest first */
     int16_t *low_bits;                 /* of 16-bit weights; NULL rounds stochastically */
     void *ema;                         /* optional, wide */
+    void *row_var, *col_var;           /* Adafactor's matrices: wide, one per row and per column */
+    double *sums;                      /* for a rule that sums over the tensor: see fastopt_phase */
     uint8_t state_dtype[FASTOPT_MAX_STATES];
 
     uint8_t weight_dtype, grad_dtype, copy_dtype; /* enum fastopt_dtype */
     bool sparse;
-    uint64_t reserved[2];
+    uint64_t reserved[4];
 } fastopt_param;
 
 /* How fastopt_state_init stores state. */
@@ -174,6 +192,16 @@ typedef struct fastopt_storage {
  */
 typedef void (*fastopt_work)(void *job, int32_t index);
 typedef void (*fastopt_parallel_for)(void *context, fastopt_work work, void *job, int32_t count);
+
+/* LAMB, LARS, StableAdamW and Adafactor sum over each tensor before they update it. Where a tensor
+ * is cut into shards, call fastopt_step once for each phase, and in between replace each shard's
+ * partial sums by their total over the shards. The rest of `sums` is scratch. */
+enum fastopt_phase {
+    FASTOPT_WHOLE_STEP,
+    FASTOPT_SUM_COLUMNS, /* Adafactor, for one matrix cut between rows: sums[3 to 3 + columns] */
+    FASTOPT_SUM_TENSORS, /* sums[0 to 2] */
+    FASTOPT_UPDATE       /* only this phase applies the step, or reports a bad gradient */
+};
 
 typedef struct fastopt_options {
     double grad_scale;     /* gradients are divided by this; 0 for none */
@@ -194,6 +222,7 @@ typedef struct fastopt_options {
 
     bool skip_nonfinite; /* read all gradients first, and drop the whole step if one is bad */
     bool zero_grads;
+    uint8_t phase; /* enum fastopt_phase */
     uint64_t reserved[4];
 } fastopt_options;
 
@@ -222,8 +251,8 @@ FASTOPT_API fastopt_status fastopt_set_hyperparameter(fastopt_rule *rule, const 
 FASTOPT_API fastopt_status fastopt_get_hyperparameter(const fastopt_rule *rule, const char *name,
                                                       double *value);
 
-/* Bytes that fastopt_state_init needs. Reads the rule, size, row_width and weight_dtype.
- * `storage` may be NULL. */
+/* Bytes that fastopt_state_init needs. Reads the rule, weight_dtype, and the fields that give
+ * the shape. `storage` may be NULL. */
 FASTOPT_API fastopt_status fastopt_state_size(const fastopt_param *param,
                                               const fastopt_storage *storage, size_t *bytes);
 
@@ -238,8 +267,8 @@ FASTOPT_API fastopt_status fastopt_state_init(fastopt_param *param, const fastop
  *
  * Bad gradients never reach weights or state. With skip_nonfinite the step is dropped and the
  * status is FASTOPT_OK. Otherwise the status is FASTOPT_NONFINITE_GRADIENT: when a norm was needed
- * the step is dropped too, and when not, the bad elements alone stay put. zero_grads zeroes in all
- * three. */
+ * the step is dropped too, and when not, the bad elements stay put, with any row or tensor that
+ * shares a statistic with them. zero_grads zeroes in all three. */
 FASTOPT_API fastopt_status fastopt_step(const fastopt_param *params, int64_t count,
                                         const fastopt_options *options, fastopt_result *result);
 

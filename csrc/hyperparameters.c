@@ -96,6 +96,8 @@ fastopt_status fastopt_check_rule(const fastopt_rule *rule, bool at_step) {
     bool valid = take_out(traits->hyperparameters, rule, at_step, &rest);
     valid &= take_out(every_rule_has, rule, at_step, &rest);
 
+    valid &= has_bounds(rule) || (rule->bounds[0] == 0 && rule->bounds[1] == 0);
+
     /* What is left belongs to another rule or to a later version, and would be ignored. */
     if (!all_zero(rest.slots, sizeof rest.slots)) return FASTOPT_RESERVED_FIELD;
     if (!all_zero(&rest, offsetof(fastopt_rule, slots))) return FASTOPT_BAD_RULE;

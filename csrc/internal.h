@@ -60,6 +60,21 @@ INLINE rule_needs needs_of(const rule_traits *traits, const fastopt_rule *rule) 
     return (rule_needs){.state_count = traits->state_count, .reductions = traits->reductions};
 }
 
+INLINE bool is_matrix(const fastopt_param *p) {
+    return p->matrices | p->matrix_rows | p->matrix_columns;
+}
+
+/* What is left of a rule's needs for a parameter of this shape. */
+INLINE rule_needs needs_for_shape(rule_needs needs, const fastopt_param *p) {
+    if (UNLIKELY(needs.reductions & FACTORED)) {
+        if (is_matrix(p)) needs.state_count = 0;
+        if (!is_matrix(p)) needs.reductions = 0;
+    }
+    return needs;
+}
+
+INLINE bool has_bounds(const fastopt_rule *rule) { return rule->bounds[0] < rule->bounds[1]; }
+
 INLINE bool walks_rows(rule_needs needs) { return needs.reductions & ROW_MEAN; }
 
 /* State for a row, or that starts as the weights, is wide. Rows would cut through int8's blocks. */
@@ -77,7 +92,8 @@ typedef struct {
     int32_t *next;  /* by position: where the same row comes again, or 0 */
 } distinct_rows;
 
-/* Part of a parameter: elements, or rows where the gradient is sparse or the rule walks rows. */
+/* Part of a parameter: elements; or rows, where the gradient is sparse or the rule walks rows; or
+ * bands, in the pass that sums columns. */
 typedef struct {
     const fastopt_param *param;
     const distinct_rows *rows; /* NULL when dense */
@@ -120,6 +136,11 @@ typedef struct {
     /* Returns whether the guard held any element back. */
     bool (*update)(const slice *slice, const step_extras *extras, preparation_cache *cache);
     square_sum (*measure)(const slice *slice);
+    /* These fill a parameter's `sums`, in this order: see sums.h. */
+    void (*sum_bands)(const slice *slice, const step_extras *extras);
+    void (*sum_columns)(const fastopt_param *param);
+    void (*advance_factors)(const fastopt_param *param);
+    void (*sum_chunks)(const slice *slice, const step_extras *extras, preparation_cache *cache);
     void (*widen_weights)(const fastopt_param *param, void *copy);
     const rule_traits *const *rules; /* by kind */
     int rule_count;
@@ -132,7 +153,9 @@ const rule_traits *fastopt_traits(int32_t kind); /* NULL if unknown */
 /* hyperparameters.c */
 fastopt_status fastopt_check_rule(const fastopt_rule *rule, bool at_step);
 
-/* validate.c. fastopt_check_params also gathers the `reductions` of all the rules. */
+/* validate.c. fastopt_check_params also gathers the `reductions` of all the rules, and adds
+ * TENSOR_NORMS if one has a tensor_factor. */
+enum { TENSOR_NORMS = 256 };
 fastopt_status fastopt_check_description(const fastopt_param *param);
 fastopt_status fastopt_check_options(const fastopt_options *options);
 fastopt_status fastopt_check_gradients(const fastopt_param *params, int64_t count,

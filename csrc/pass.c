@@ -1,6 +1,7 @@
 #include "pass.h"
 
 #include "float_mode.h"
+#include "sums.h"
 
 enum {
     TASK_COST = 8192,      /* the least work worth a task, in dense elements */
@@ -22,12 +23,12 @@ typedef struct {
  * step, and then helps the others. */
 typedef struct {
     _Alignas(64) atomic_int next;
-    int end;
+    int begin, end;
 } share;
 
 typedef struct {
     const call *call;
-    bool whole_rows;
+    enum pass_kind kind;
     slice_visitor visit;
     void *context;
     int threads;
@@ -38,9 +39,15 @@ typedef struct {
 INLINE extent extent_of(const pass *pass, int64_t index) {
     const fastopt_param *p = &pass->call->params[index];
     if (!p->grad || p->size == 0) return (extent){0, 1, 1};
+    if (UNLIKELY(pass->kind == BANDS_PASS))
+        return (extent){p->matrices * bands_of_matrix(p), 1,
+                        smaller(p->matrix_rows, BAND_ROWS) * p->matrix_columns};
+    if (UNLIKELY(pass->kind == CHUNKS_PASS))
+        return (extent){fastopt_traits(p->rule->kind)->tensor_factor ? p->size : 0, SUM_CHUNK, 1};
     if (p->sparse)
         return (extent){pass->call->rows[index].count, 1, p->row_width + SPARSE_ROW_COST};
-    if (pass->whole_rows && walks_rows(needs_of(fastopt_traits(p->rule->kind), p->rule)))
+    if (pass->kind == UPDATE_PASS && pass->call->reductions & ROW_MEAN &&
+        walks_rows(needs_of(fastopt_traits(p->rule->kind), p->rule)))
         return (extent){p->size / p->row_width, 1, p->row_width};
     return (extent){p->size, NORM_CHUNK, 1};
 }
@@ -80,6 +87,12 @@ static void run_task(const pass *pass, int task, preparation_cache *cache) {
     }
 }
 
+/* This pass lies between two others over the same data. It goes backwards, so that each starts on
+ * what the one before left in the cache. */
+INLINE int in_turn(const pass *pass, const share *share, int task) {
+    return pass->kind == CHUNKS_PASS ? share->begin + share->end - 1 - task : task;
+}
+
 static void work(void *job, int32_t thread) {
     pass *pass = job;
     float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
@@ -89,17 +102,17 @@ static void work(void *job, int32_t thread) {
         share *share = &pass->shares[(thread + i) % pass->threads];
         while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
             int task = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
-            if (task < share->end) run_task(pass, task, &cache);
+            if (task < share->end) run_task(pass, in_turn(pass, share, task), &cache);
         }
     }
     swap_float_mode(host);
 }
 
-void fastopt_run_pass(const call *call, bool whole_rows, uint64_t host_float_mode,
+void fastopt_run_pass(const call *call, enum pass_kind kind, uint64_t host_float_mode,
                       slice_visitor visit, void *context) {
     pass pass; /* mostly unused by a small step, so left uninitialised */
     pass.call = call;
-    pass.whole_rows = whole_rows;
+    pass.kind = kind;
     pass.visit = visit;
     pass.context = context;
     int tasks = cut_into_tasks(&pass);
@@ -108,11 +121,13 @@ void fastopt_run_pass(const call *call, bool whole_rows, uint64_t host_float_mod
     if (pass.threads <= 1) {
         preparation_cache cache;
         cache.rule = NULL;
-        for (int task = 0; task < tasks; task++) run_task(&pass, task, &cache);
+        for (int task = 0; task < tasks; task++)
+            run_task(&pass, in_turn(&pass, &(share){.end = tasks}, task), &cache);
         return;
     }
     for (int i = 0; i < pass.threads; i++) {
-        atomic_init(&pass.shares[i].next, tasks * i / pass.threads);
+        pass.shares[i].begin = tasks * i / pass.threads;
+        atomic_init(&pass.shares[i].next, pass.shares[i].begin);
         pass.shares[i].end = tasks * (i + 1) / pass.threads;
     }
     /* Threads that the host starts in here inherit the float mode, so it must be the host's. */

@@ -15,12 +15,14 @@ typedef struct {
     int reductions; /* those of all the parameters' rules */
 } call;
 
+/* What a pass is for, which decides the parameters that it visits and where it cuts them. */
+enum pass_kind { NORM_PASS, BANDS_PASS, CHUNKS_PASS, UPDATE_PASS };
+
 /* `cache` belongs to the thread, and a task's slices come in order. */
 typedef void (*slice_visitor)(void *context, int task, const slice *slice,
                               preparation_cache *cache);
 
 /* Tasks depend on the parameters' sizes alone, so sums taken per task are the same for any number
- * of threads. `whole_rows` cuts only between rows where a rule walks rows. Expects the kernels'
- * float mode. */
-void fastopt_run_pass(const call *call, bool whole_rows, uint64_t host_float_mode,
+ * of threads. Expects the kernels' float mode. */
+void fastopt_run_pass(const call *call, enum pass_kind kind, uint64_t host_float_mode,
                       slice_visitor visit, void *context);

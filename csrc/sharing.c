@@ -7,7 +7,7 @@
 #include "internal.h"
 
 enum {
-    ARRAYS = 7 + 2 * FASTOPT_MAX_STATES, /* of one parameter */
+    ARRAYS = 10 + 2 * FASTOPT_MAX_STATES, /* of one parameter */
     SET_BITS = 11,
     BATCH = 1 << (SET_BITS - 1), /* addresses, which half fill the set */
     PASSED_BITS = 8,             /* a step in buckets has a fingerprint for each */
@@ -28,7 +28,8 @@ INLINE arrays written_by(const fastopt_param *p, bool zero_grads) {
     bool zeroes = zero_grads && !(p->sparse && p->row_count == 0);
     return (arrays){{p->clock, p->weights, p->state[0], p->state[1], p->state[2], p->state[3],
                      p->scales[0], p->scales[1], p->scales[2], p->scales[3], p->history,
-                     p->low_bits, p->ema, p->copy, zeroes ? p->grad : NULL}};
+                     p->low_bits, p->ema, p->row_var, p->col_var, p->sums, p->copy,
+                     zeroes ? p->grad : NULL}};
 }
 
 /* The entry of a hash set that holds `address`, or the empty one that would. */

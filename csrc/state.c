@@ -1,5 +1,6 @@
 /* The sizing and initialising of state. */
 #include "float_mode.h"
+#include "sums.h"
 
 /* Hands out arrays from one block, or only counts their bytes while `memory` is NULL. */
 typedef struct {
@@ -27,7 +28,7 @@ static int state_dtype(int asked, int wide, size_t min_bytes) {
 static void lay_out(fastopt_param *p, fastopt_storage storage, arena *a) {
     const fastopt_rule *rule = p->rule;
     const rule_traits *traits = fastopt_traits(rule->kind);
-    rule_needs needs = needs_of(traits, rule);
+    rule_needs needs = needs_for_shape(needs_of(traits, rule), p);
     int wide = wide_dtype(p), asked = storage.state_dtype ? storage.state_dtype : wide;
     int dtype = asked; /* unused entries repeat the last one */
     p->clock = take(a, 1, sizeof *p->clock);
@@ -45,6 +46,9 @@ static void lay_out(fastopt_param *p, fastopt_storage storage, arena *a) {
         needs.earlier_steps ? take(a, p->size * needs.earlier_steps, dtype_size(wide)) : NULL;
     p->low_bits = has_low_bits ? take(a, p->size, sizeof *p->low_bits) : NULL;
     p->ema = rule->ema_decay > 0 ? take(a, p->size, dtype_size(wide)) : NULL;
+    p->row_var = is_matrix(p) ? take(a, p->matrices * p->matrix_rows, dtype_size(wide)) : NULL;
+    p->col_var = is_matrix(p) ? take(a, p->matrices * p->matrix_columns, dtype_size(wide)) : NULL;
+    p->sums = traits->tensor_factor ? take(a, scratch_of(p).end, sizeof *p->sums) : NULL;
 }
 
 /* Sets the `length` values of state array `s` to one that is rounded to nearest. */

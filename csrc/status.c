@@ -12,16 +12,16 @@ const char *fastopt_status_message(int32_t status) {
         [FASTOPT_BAD_RULE] = "the rule's kind is unknown, or lacks a hyperparameter that was given",
         [FASTOPT_BAD_HYPERPARAMETER] =
             "a hyperparameter is not finite, out of its range, or at odds with another",
-        [FASTOPT_BAD_OPTION] = "an option is negative or NaN, or grad_scale is infinite",
+        [FASTOPT_BAD_OPTION] = "an option is negative, NaN or unknown, or grad_scale is infinite",
         [FASTOPT_BAD_SIZE] =
-            "a size or count is out of range, or row_width does not divide the size",
+            "a size or count is out of range, or the rows or matrices do not make up the size",
         [FASTOPT_BAD_DTYPE] = "a dtype is unknown, or not one that its array can have",
         [FASTOPT_BAD_ALIGNMENT] = "an array is not aligned to its element",
-        [FASTOPT_BAD_CLOCK] = "a clock's step or product is out of range",
+        [FASTOPT_BAD_CLOCK] = "a clock's step, or a number that it carries, is out of range",
         [FASTOPT_BAD_ROW] =
             "a row index is below zero or past the end, or rows are given without `sparse`",
         [FASTOPT_UNSUPPORTED_WITH_ROWS] =
-            "sparse rows work with neither int8 state nor a weight average",
+            "sparse rows do not work with this rule, with int8 state, or with a weight average",
         [FASTOPT_RESERVED_FIELD] =
             "a reserved field is not zero: the caller may need a newer library",
         [FASTOPT_UNKNOWN_ISA] = "the instruction set is unknown, or this processor lacks it",

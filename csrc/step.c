@@ -1,12 +1,13 @@
 /* A step is a list of passes over the parameters: reductions, and then the update.
  *
  * A reduction has a pass of its own when the update must wait for other tasks' share of it, as for
- * the global norm. A row's mean and a window's sum lie within one task, so the update takes them
- * as it goes, while their data is in the cache: see loop/runs.h. */
+ * the global norm or a tensor's. A row's mean and a window's sum lie within one task, so the update
+ * takes them as it goes, while their data is in the cache: see loop/runs.h. */
 #include <stdlib.h>
 
 #include "float_mode.h"
 #include "pass.h"
+#include "sums.h"
 
 static const fastopt_options default_options;
 
@@ -18,7 +19,7 @@ static void measure_slice(void *sums, int task, const slice *s, preparation_cach
 
 static square_sum measure(const call *call, float_mode host) {
     square_sum sums[MAX_TASKS] = {{0}}, total = {0};
-    fastopt_run_pass(call, false, host, measure_slice, sums);
+    fastopt_run_pass(call, NORM_PASS, host, measure_slice, sums);
     for (int task = 0; task < MAX_TASKS; task++) total = add_square_sums(total, sums[task]);
     return total;
 }
@@ -54,7 +55,7 @@ static void zero_gradients(const call *call) {
     }
 }
 
-/* What the passes of one step share. Each pass returns whether the step goes on. */
+/* What the passes of one step share. */
 typedef struct {
     const call *call;
     float_mode host;
@@ -64,7 +65,11 @@ typedef struct {
     fastopt_result *result;
 } step_context;
 
-/* Unscales and clips by the global norm, or ends a step whose norm shows a bad gradient. */
+INLINE bool has_phase(const call *call, enum fastopt_phase phase) {
+    return call->options->phase == FASTOPT_WHOLE_STEP || call->options->phase == phase;
+}
+
+/* Unscales and clips by the global norm. Returns false if that shows a bad gradient. */
 static bool norm_pass(step_context *step) {
     const call *call = step->call;
     const fastopt_options *o = call->options;
@@ -80,12 +85,48 @@ static bool norm_pass(step_context *step) {
     step->extras.factor = clip / scale;
     if (isfinite(norm) && largest < norm_limit(call)) return true;
 
+    if (!has_phase(call, FASTOPT_UPDATE)) return false;
     if (!o->skip_nonfinite) {
         step->result->culprit = find_culprit(call, step->host);
         step->status = FASTOPT_NONFINITE_GRADIENT;
     }
     if (o->zero_grads) zero_gradients(call);
     return false;
+}
+
+static void sum_bands(void *step, int task, const slice *s, preparation_cache *cache) {
+    (void)task, (void)cache;
+    fastopt_kernels(s->param->weight_dtype)->sum_bands(s, &((step_context *)step)->extras);
+}
+
+static void columns_pass(step_context *step, const call *call) {
+    fastopt_run_pass(call, BANDS_PASS, step->host, sum_bands, step);
+    for (const fastopt_param *p = call->params; p < call->params + call->count; p++)
+        if (p->grad && is_matrix(p)) fastopt_kernels(p->weight_dtype)->sum_columns(p);
+}
+
+static void sum_chunks(void *step, int task, const slice *s, preparation_cache *cache) {
+    (void)task;
+    fastopt_kernels(s->param->weight_dtype)->sum_chunks(s, &((step_context *)step)->extras, cache);
+}
+
+static void add_up_chunks(const fastopt_param *p) {
+    totals *total = totals_of(p);
+    double start = is_matrix(p) ? total->rows * 0 : 0; /* which passes a NaN on */
+    total->size = (double)p->size;
+    total->squares[0] = total->squares[1] = start;
+    scratch_layout at = scratch_of(p);
+    for (int64_t i = at.chunks; i < at.rows; i += 2)
+        total->squares[0] += p->sums[i], total->squares[1] += p->sums[i + 1];
+}
+
+static void tensors_pass(step_context *step, const call *call) {
+    const fastopt_param *end = call->params + call->count;
+    for (const fastopt_param *p = call->params; p < end; p++)
+        if (p->grad && is_matrix(p)) fastopt_kernels(p->weight_dtype)->advance_factors(p);
+    fastopt_run_pass(call, CHUNKS_PASS, step->host, sum_chunks, step);
+    for (const fastopt_param *p = call->params; p < end; p++)
+        if (p->grad && fastopt_traits(p->rule->kind)->tensor_factor) add_up_chunks(p);
 }
 
 static void update_slice(void *context, int task, const slice *s, preparation_cache *cache) {
@@ -98,24 +139,45 @@ static void update_slice(void *context, int task, const slice *s, preparation_ca
     }
 }
 
-static bool update_pass(step_context *step) {
-    const call *call = step->call;
-    fastopt_run_pass(call, call->reductions & ROW_MEAN, step->host, update_slice, step);
-    if (step->culprit) {
-        step->result->culprit = step->culprit - call->params;
-        step->status = FASTOPT_NONFINITE_GRADIENT;
-    }
-    return true;
+/* The parameters from `first` on that are enough work for all threads, and no more. Taking all of
+ * a wave's passes before the next wave's keeps its data in the cache. */
+static call wave_from(const call *whole, int64_t first) {
+    enum { ELEMENTS_PER_THREAD = 1 << 15 };
+    const fastopt_options *o = whole->options;
+    int64_t enough =
+        ELEMENTS_PER_THREAD * (int64_t)(o->parallel_for && o->threads ? o->threads : 1);
+    call wave = *whole;
+    wave.params += first;
+    if (wave.rows) wave.rows += first;
+    wave.count = 0;
+    for (int64_t size = 0; size < enough && first + wave.count < whole->count; wave.count++)
+        if (wave.params[wave.count].grad) size += wave.params[wave.count].size;
+    return wave;
 }
 
-static bool (*const passes[])(step_context *step) = {norm_pass, update_pass};
+INLINE void run_passes(step_context *step, const call *call) {
+    if (call->reductions & FACTORED && has_phase(call, FASTOPT_SUM_COLUMNS))
+        columns_pass(step, call);
+    if (call->reductions & TENSOR_NORMS && has_phase(call, FASTOPT_SUM_TENSORS))
+        tensors_pass(step, call);
+    if (has_phase(call, FASTOPT_UPDATE))
+        fastopt_run_pass(call, UPDATE_PASS, step->host, update_slice, step);
+}
+
+NOINLINE void run_in_waves(step_context *step) {
+    for (int64_t first = 0; first < step->call->count;) {
+        call wave = wave_from(step->call, first);
+        run_passes(step, &wave);
+        first += wave.count;
+    }
+}
 
 static void advance_clocks(const call *call) {
     for (int64_t i = 0; i < call->count; i++) {
         const fastopt_param *p = &call->params[i];
         if (!p->grad) continue;
         const rule_traits *traits = fastopt_traits(p->rule->kind);
-        if (traits->next_product) p->clock->mu_product = traits->next_product(p->rule, *p->clock);
+        if (traits->carry) traits->carry(p->rule, p->clock);
         p->clock->step++;
     }
     if (call->options->steps_taken) ++*call->options->steps_taken;
@@ -128,12 +190,16 @@ NOINLINE fastopt_status take_step(const call *call, float_mode host, fastopt_res
                          .host = host,
                          .extras = {1, o->max_grad_value, o->seed, o->zero_grads},
                          .result = result};
-#pragma GCC unroll 8
-    for (size_t i = 0; i < LENGTH(passes); i++)
-        if (!passes[i](&step)) return step.status;
+    if (!norm_pass(&step)) return step.status;
+    if (call->reductions & TENSOR_NORMS)
+        run_in_waves(&step);
+    else
+        run_passes(&step, call);
+    if (!has_phase(call, FASTOPT_UPDATE)) return FASTOPT_OK;
     advance_clocks(call);
     result->applied = true;
-    return step.status;
+    if (step.culprit) result->culprit = step.culprit - call->params;
+    return step.culprit ? FASTOPT_NONFINITE_GRADIENT : FASTOPT_OK;
 }
 
 fastopt_status fastopt_step(const fastopt_param *params, int64_t count,

@@ -22,12 +22,14 @@ typedef struct {
 #define FINITE {-DBL_MAX, DBL_MAX}
 #define ANY_NUMBER {FINITE, FINITE, false}
 #define AMOUNT {{0, DBL_MAX}, FINITE, false}
+#define PENALTY {{0, DBL_MAX}, {0, DBL_MAX}, false}
 #define FRACTION {{0, 1}, {0, 1}, false}
 #define DECAY {{0, BELOW_ONE}, FINITE, false}
 #define FIRST_BETA {{0, BELOW_ONE}, {-BELOW_ONE, BELOW_ONE}, false} /* 1 - beta^t divides */
 #define SECOND_BETA {{0, BELOW_ONE}, {0, BELOW_ONE}, false}         /* and a root is taken */
 #define INTEGER(low, high) {{low, high}, {low, high}, true}
 #define FLAG INTEGER(0, 1)
+#define STEP_COUNT INTEGER(0, 0x1p53)
 
 /* Where a hyperparameter lies in a fastopt_rule. Its size tells a double, an int32_t and a bool
  * apart. */
@@ -64,7 +66,22 @@ typedef struct {
 enum reduction {
     ROW_MEAN = 1,   /* the mean of g^2 over the element's row */
     WINDOW_SUM = 2, /* the sum of the element's g^2 over this step and earlier ones */
+    FACTORED = 4,   /* a matrix's running mean of g^2, from those of its rows and columns. It takes
+                     * the place of the rule's state. */
 };
+
+/* How a FACTORED estimate forgets, and the least that it divides by. */
+typedef struct {
+    double beta, least_mean;
+} factoring;
+
+/* A tensor's size, and the 2-norms of the two `measured` values of its elements. */
+typedef struct {
+    double size, norm[2];
+} tensor_norms;
+
+/* A weight decay that a rule's own formula applies. The loop applies any other. */
+enum own_decay { OWN_L2 = 1, OWN_DECOUPLED };
 
 /* The part of a rule's declarations that is in use under its present hyperparameters. */
 typedef struct {
@@ -83,9 +100,15 @@ typedef struct {
     uint8_t state_count, optional_states; /* `needs` may leave out so many of the last arrays */
     uint8_t reductions;                   /* `needs` may leave them out too */
     bool returns_weight;                  /* its step returns the new weight */
+    bool needs_dense;                     /* it has no meaning on sparse rows */
+    uint8_t own_decay;
 
     /* These may be NULL. */
     rule_needs (*needs)(const fastopt_rule *rule);
-    bool (*is_consistent)(const fastopt_rule *rule); /* checked when state is made */
-    double (*next_product)(const fastopt_rule *rule, fastopt_clock clock); /* for mu_product */
+    bool (*is_consistent)(const fastopt_rule *rule);               /* checked when state is made */
+    void (*carry)(const fastopt_rule *rule, fastopt_clock *clock); /* before its step advances */
+    /* `tiny` is the smallest number that does not flush to zero. */
+    factoring (*factoring)(const fastopt_rule *rule, fastopt_clock clock, double tiny);
+    /* Gives the `factor` of all of a tensor's elements. It costs a pass that measures them. */
+    double (*tensor_factor)(const fastopt_rule *rule, fastopt_clock clock, tensor_norms norms);
 } rule_traits;

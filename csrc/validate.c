@@ -24,8 +24,21 @@ static fastopt_status check_size(const fastopt_param *p, bool has_rows) {
     return FASTOPT_OK;
 }
 
+static fastopt_status check_matrices(const fastopt_param *p, rule_needs needs) {
+    const int64_t lengths[] = {p->matrices, p->matrix_rows, p->matrix_columns};
+    int64_t product = 1; /* of those that are not zero, since an empty matrix still has state */
+    for (size_t i = 0; i < LENGTH(lengths); i++) {
+        REQUIRE(lengths[i] >= 0 && lengths[i] <= MAX_SIZE / product, FASTOPT_BAD_SIZE);
+        if (lengths[i]) product *= lengths[i];
+    }
+    REQUIRE(needs.reductions & FACTORED && lengths[0] * lengths[1] * lengths[2] == p->size,
+            FASTOPT_BAD_SIZE);
+    return FASTOPT_OK;
+}
+
 static fastopt_status check_weights(const fastopt_param *p, rule_needs needs) {
     TRY(check_size(p, walks_rows(needs)));
+    if (is_matrix(p)) TRY(check_matrices(p, needs));
     REQUIRE(is_float(p->weight_dtype), FASTOPT_BAD_DTYPE);
     REQUIRE(is_aligned(p->weights, dtype_size(p->weight_dtype)), FASTOPT_BAD_ALIGNMENT);
     return FASTOPT_OK;
@@ -60,6 +73,18 @@ static fastopt_status check_gradient(const fastopt_param *p) {
     return p->rows || p->row_count ? FASTOPT_BAD_ROW : FASTOPT_OK;
 }
 
+static fastopt_status check_sums(const fastopt_param *p) {
+    size_t wide = dtype_size(wide_dtype(p));
+    REQUIRE(p->sums && (p->row_var || p->matrices * p->matrix_rows == 0) &&
+                (p->col_var || p->matrices * p->matrix_columns == 0),
+            FASTOPT_NULL_POINTER);
+    REQUIRE(is_aligned(p->sums, sizeof *p->sums) && is_aligned(p->row_var, wide) &&
+                is_aligned(p->col_var, wide),
+            FASTOPT_BAD_ALIGNMENT);
+    REQUIRE(!p->sparse, FASTOPT_UNSUPPORTED_WITH_ROWS);
+    return FASTOPT_OK;
+}
+
 static fastopt_status check_state(const fastopt_param *p, const rule_traits *traits,
                                   rule_needs needs) {
     int wide = wide_dtype(p);
@@ -70,12 +95,14 @@ static fastopt_status check_state(const fastopt_param *p, const rule_traits *tra
                 is_aligned(p->history, dtype_size(wide)) && is_aligned(p->ema, dtype_size(wide)) &&
                 is_aligned(p->copy, dtype_size(p->copy_dtype)),
             FASTOPT_BAD_ALIGNMENT);
-    REQUIRE(p->clock->step >= 0 && p->clock->step < INT64_MAX && isfinite(p->clock->mu_product),
+    REQUIRE(p->clock->step >= 0 && p->clock->step < INT64_MAX && isfinite(p->clock->carried[0]) &&
+                isfinite(p->clock->carried[1]),
             FASTOPT_BAD_CLOCK);
     REQUIRE(is_float(p->copy_dtype) && (!p->low_bits || dtype_size(p->weight_dtype) == 2),
             FASTOPT_BAD_DTYPE);
     REQUIRE(no_gradient || p->grad != p->weights, FASTOPT_SHARED_ARRAY);
-    REQUIRE(!(p->sparse && p->ema), FASTOPT_UNSUPPORTED_WITH_ROWS);
+    REQUIRE(!(p->sparse && (p->ema || traits->needs_dense)), FASTOPT_UNSUPPORTED_WITH_ROWS);
+    if (traits->tensor_factor) TRY(check_sums(p));
     for (int s = 0; s < needs.state_count; s++) {
         int dtype = p->state_dtype[s];
         bool coded = dtype == FASTOPT_INT8, narrow = coded || dtype == FASTOPT_BFLOAT16;
@@ -95,7 +122,7 @@ static fastopt_status check_state(const fastopt_param *p, const rule_traits *tra
 fastopt_status fastopt_check_options(const fastopt_options *o) {
     REQUIRE(RESERVED_IS_ZERO(o), FASTOPT_RESERVED_FIELD);
     REQUIRE(o->grad_scale >= 0 && o->grad_scale <= DBL_MAX && o->max_grad_norm >= 0 &&
-                o->max_grad_value >= 0 && o->threads >= 0 &&
+                o->max_grad_value >= 0 && o->threads >= 0 && o->phase <= FASTOPT_UPDATE &&
                 !(o->squared_norm && *o->squared_norm < 0),
             FASTOPT_BAD_OPTION);
     REQUIRE(!o->steps_taken || *o->steps_taken < INT64_MAX, FASTOPT_BAD_CLOCK);
@@ -122,10 +149,10 @@ INLINE fastopt_status check_each(const fastopt_param *params, int64_t count, int
             checked = p->rule;
             traits = fastopt_traits(checked->kind);
             needs = needs_of(traits, checked);
-            *reductions |= needs.reductions;
+            *reductions |= needs.reductions | (traits->tensor_factor ? TENSOR_NORMS : 0);
         }
         TRY(check_weights(p, needs));
-        TRY(check_state(p, traits, needs));
+        TRY(check_state(p, traits, needs_for_shape(needs, p)));
     }
     *culprit = -1;
     return FASTOPT_OK;

@@ -39,7 +39,7 @@ def launch(command, **environment):
         env={
             **os.environ,
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2])),
             **environment,
         },
         stdout=subprocess.PIPE,

@@ -13,7 +13,10 @@ typedef struct {
 
 typedef struct {
     conditioning gradient;
-    real decay;       /* 1 - lr * decoupled weight decay */
+    real decay;  /* 1 - lr * decoupled weight decay */
+    real factor; /* the tensor's, if the rule has one */
+    real lowest, highest;
+    bool has_bounds;
     real_bits margin; /* see out_of_range */
     const void *rule; /* the rule's own constants */
 } step_constants;
@@ -25,6 +28,7 @@ typedef struct {
     real *state[FASTOPT_MAX_STATES];
     real *history; /* WINDOW_SUM: `planes` arrays, `plane_size` apart */
     int64_t planes, plane_size;
+    const real *estimates; /* FACTORED */
     /* ROW_MEAN: a per-row array's value before the step. `state` points at that row's place. */
     real row_mean, row_state[FASTOPT_MAX_STATES];
 } operands;
@@ -85,18 +89,28 @@ INLINE vec old_state(loop_shape shape, const operands *x, int s, int64_t i, int6
     return is_per_row(shape, s) ? splat(x->row_state[s]) : load_real(x->state[s] + i, left);
 }
 
+INLINE element load_element(loop_shape shape, const step_constants *k, const operands *x, int64_t i,
+                            int64_t left) {
+    vec weight = load_real(x->weights + i, left);
+    vec g = condition(k->gradient, load_real(x->grad + i, left), weight);
+    element e = {.weight = shape.returns_weight ? weight * k->decay : weight,
+                 .g = g,
+                 .g2 = shape.reductions & ROW_MEAN ? splat(x->row_mean) : g * g,
+                 .state_count = shape.state_count,
+                 .factor = k->factor,
+                 .lowest = k->lowest,
+                 .highest = k->highest};
+    if (shape.reductions & WINDOW_SUM) e.g2 = window_sum(x, e.g2, i, left);
+    if (shape.reductions & FACTORED) e.g2 = load_real(x->estimates + i, left);
+    EACH_STATE (s, shape) e.state[s] = old_state(shape, x, s, i, left);
+    return e;
+}
+
 /* Updates the vector at `i`. Returns whether the guard held any of its lanes back. */
 INLINE bool update_vector(element_rule rule, loop_shape shape, const step_constants *k,
                           const operands *x, int64_t i, int64_t left) {
-    vec weight = load_real(x->weights + i, left), decayed = weight * k->decay;
-    vec g = condition(k->gradient, load_real(x->grad + i, left), weight);
-    element e = {.weight = shape.returns_weight ? decayed : weight,
-                 .g = g,
-                 .g2 = shape.reductions & ROW_MEAN ? splat(x->row_mean) : g * g,
-                 .state_count = shape.state_count};
-    if (shape.reductions & WINDOW_SUM) e.g2 = window_sum(x, e.g2, i, left);
-    EACH_STATE (s, shape) e.state[s] = old_state(shape, x, s, i, left);
-
+    element e = load_element(shape, k, x, i, left);
+    vec weight = load_real(x->weights + i, left), decayed = weight * k->decay, g = e.g;
     vec result = rule(k->rule, &e);
     vec moved = shape.returns_weight ? result : decayed - result;
 
@@ -104,6 +118,7 @@ INLINE bool update_vector(element_rule rule, loop_shape shape, const step_consta
      * the weight may have clamped a bad gradient out of sight. */
     vec squares = shape.returns_weight ? add_square(moved * moved, g) : moved * moved;
     EACH_STATE (s, shape) squares = add_square(squares, e.state[s]);
+    if (UNLIKELY(k->has_bounds)) moved = project(&e, moved);
     bitvec held = {0};
     bool any_held = false;
     if (UNLIKELY(!all_below(squares, 0x1p127f))) {
@@ -169,4 +184,42 @@ INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_s
     if (traits->reductions && (shape.reductions || !traits->needs))
         return update_with_states(rule, traits, shape.state_count, traits->reductions, k, x, n);
     return update_with_states(rule, traits, shape.state_count, 0, k, x, n);
+}
+
+typedef struct {
+    double_sums squares[2];
+    vec overflow; /* zero, or NaN once a gradient's square was not finite */
+} measured_sums;
+
+/* Runs the rule only for its `measured` values, and adds up their squares. */
+INLINE void measure_group(element_rule rule, loop_shape shape, const step_constants *k,
+                          const operands *x, int start, int left, measured_sums *sums) {
+    EACH_VECTOR (i, SUM_LANES, LANES) {
+        if (i >= left) break;
+        element e = load_element(shape, k, x, start + i, left - i);
+        vec square = e.g * e.g;
+        sums->overflow += square - square;
+        rule(k->rule, &e);
+        add_squares_in_double(&sums->squares[0], e.measured[0], i);
+        add_squares_in_double(&sums->squares[1], e.measured[1], i);
+    }
+}
+
+INLINE void measure_elements(element_rule rule, loop_shape shape, const step_constants *k,
+                             const operands *x, int n, measured_sums *total) {
+    measured_sums sums = *total;
+    int whole = n & -SUM_LANES;
+    for (int i = 0; i < whole; i += SUM_LANES)
+        measure_group(rule, shape, k, x, i, SUM_LANES, &sums);
+    if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, &sums);
+    *total = sums;
+}
+
+INLINE void measure_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
+                             const step_constants *k, const operands *x, int n,
+                             measured_sums *sums) {
+    if (traits->reductions & shape.reductions & FACTORED)
+        measure_elements(rule, shape_of(traits, 0, FACTORED), k, x, n, sums);
+    else if (traits->tensor_factor)
+        measure_elements(rule, shape_of(traits, traits->state_count, 0), k, x, n, sums);
 }

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "gradients.h"
+#include "factors.h"
 
 /* How a parameter's arrays are stored. Where this is a constant, the compiler drops the choices. */
 typedef struct {
@@ -12,6 +12,8 @@ typedef struct {
 } storage;
 
 typedef bool (*rule_loop)(loop_shape shape, const step_constants *k, const operands *x, int n);
+typedef void (*rule_measure)(loop_shape shape, const step_constants *k, const operands *x, int n,
+                             measured_sums *sums);
 
 /* One parameter, ready for one step. */
 typedef struct {
@@ -81,18 +83,28 @@ INLINE real mean_square_of_row(const prepared *step, storage f, run r) {
     return total_of(sums) / (real)r.length;
 }
 
-/* `n` may exceed a tile only if nothing needs decoding. `x` brings what the row shares, if any. */
+typedef struct {
+    tile weights, grad, state[FASTOPT_MAX_STATES];
+} tiles;
+
+/* `n` may exceed a tile only if nothing needs decoding. `x` brings the reductions' results. */
+INLINE operands decode(tiles *t, const fastopt_param *p, storage f, operands x, run r,
+                       int64_t column, int n) {
+    int64_t at = r.at + column;
+    x.weights = read_weights(&t->weights, p, f.weights, f.has_low_bits, at, n);
+    x.grad = read_gradient(&t->grad, p, f.grad, r.gradient, column, n);
+    EACH_STATE (s, f.shape)
+        if (!is_per_row(f.shape, s))
+            x.state[s] = read_state(&t->state[s], p, s, f.state[s], f.is_signed[s], at, n);
+    return x;
+}
+
 INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operands x, run r,
                         int64_t column, int n) {
     const fastopt_param *p = step->param;
     int64_t at = r.at + column;
-    tile weights, grad, state[FASTOPT_MAX_STATES];
-
-    x.weights = read_weights(&weights, p, f.weights, f.has_low_bits, at, n);
-    x.grad = read_gradient(&grad, p, f.grad, r.gradient, column, n);
-    EACH_STATE (s, f.shape)
-        if (!is_per_row(f.shape, s))
-            x.state[s] = read_state(&state[s], p, s, f.state[s], f.is_signed[s], at, n);
+    tiles t;
+    x = decode(&t, p, f, x, r, column, n);
     if (f.shape.reductions & WINDOW_SUM) {
         x.history = (real *)p->history + at;
         x.planes = step->earlier_steps;
@@ -102,11 +114,11 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operand
     bool held = loop(f.shape, &step->k, &x, n);
 
     float scale[FASTOPT_MAX_STATES] = {0};
-    EACH_STATE (s, f.shape) scale[s] = settle_state(&state[s], f.state[s], f.is_signed[s], n);
-    write_weights(&weights, p, f.weights, f.has_low_bits, step->noise.weights, at, n);
+    EACH_STATE (s, f.shape) scale[s] = settle_state(&t.state[s], f.state[s], f.is_signed[s], n);
+    write_weights(&t.weights, p, f.weights, f.has_low_bits, step->noise.weights, at, n);
     EACH_STATE (s, f.shape)
-        write_state(&state[s], p, s, f.state[s], f.is_signed[s], scale[s], step->noise.state[s], at,
-                    n);
+        write_state(&t.state[s], p, s, f.state[s], f.is_signed[s], scale[s], step->noise.state[s],
+                    at, n);
     if (step->has_extras) apply_extras(step, x.weights, r, column, n);
     return held;
 }
@@ -194,4 +206,45 @@ INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const s
         held |= update_run(loop, step, f, (run){row * width, width, gradient}, row);
     }
     return held;
+}
+
+/* How many elements a rule's loop takes at a time, where a step visits each more than once. */
+enum { ESTIMATES = 8 * TILE };
+INLINE int stride_of(storage f, bool has_extras) {
+    return is_wide(f) && !has_extras ? ESTIMATES : TILE;
+}
+
+static bool update_factored(rule_loop loop, const prepared *step, storage f, const slice *s) {
+    _Alignas(64) real estimates[ESTIMATES + LANES];
+    estimator walk = estimator_at(s->param, s->begin);
+    int stride = stride_of(f, step->has_extras);
+    bool held = false;
+    for (int64_t at = s->begin; at < s->end; at += stride) {
+        int n = (int)smaller(stride, s->end - at);
+        operands x = {.estimates = next_estimates(&walk, s->param, estimates, n)};
+        held |= update_tile(loop, step, f, x, (run){0}, at, n);
+    }
+    return held;
+}
+
+/* Gives each chunk of the slice its two sums of squares. */
+static void measure_chunks(rule_measure measure, const prepared *step, storage f, const slice *s) {
+    const fastopt_param *p = s->param;
+    _Alignas(64) real estimates[ESTIMATES + LANES];
+    bool is_factored = f.shape.reductions & FACTORED;
+    estimator walk = is_factored ? estimator_at(p, s->begin) : (estimator){0};
+    int stride = is_factored || !is_wide(f) ? stride_of(f, false) : SUM_CHUNK;
+    double *out = p->sums + scratch_of(p).chunks + 2 * (s->begin / SUM_CHUNK);
+    for (int64_t start = s->begin; start < s->end; start += SUM_CHUNK) {
+        measured_sums sums = {0};
+        for (int64_t at = start, end = smaller(start + SUM_CHUNK, s->end); at < end; at += stride) {
+            int n = (int)smaller(stride, end - at);
+            tiles t;
+            operands x = {.estimates = is_factored ? next_estimates(&walk, p, estimates, n) : NULL};
+            x = decode(&t, p, f, x, (run){0}, at, n);
+            measure(f.shape, &step->k, &x, n, &sums);
+        }
+        *out++ = all_below(sums.overflow, 1) ? total_of_doubles(sums.squares[0]) : NAN;
+        *out++ = total_of_doubles(sums.squares[1]);
+    }
 }

@@ -5,8 +5,8 @@
 
 typedef struct {
     fastopt_clock *clock;
-    bool is_step; /* or else it is the clock's mu_product */
-    int type;     /* NPY_FLOAT or NPY_DOUBLE */
+    int carried; /* which of the clock's carried numbers it is, or -1 for the step */
+    int type;    /* NPY_FLOAT or NPY_DOUBLE */
     void *scalar;
     int64_t step_loaded;
 } count;
@@ -18,7 +18,7 @@ typedef struct {
 
 static void release_mirror(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, NULL)); }
 
-/* mirror([(address of a clock, "step" or "mu_product"), ...]) -> mirror */
+/* mirror([(address of a clock, carried), ...]) -> mirror */
 static PyObject *new_mirror(PyObject *module, PyObject *places) {
     (void)module;
     Py_ssize_t length = PyList_Size(places);
@@ -27,11 +27,10 @@ static PyObject *new_mirror(PyObject *module, PyObject *places) {
     if (!m) return PyErr_NoMemory();
     for (; m->length < length; m->length++) {
         unsigned long long clock;
-        const char *key;
-        if (!PyArg_ParseTuple(PyList_GetItem(places, m->length), "Ks", &clock, &key))
+        count *c = &m->counts[m->length];
+        if (!PyArg_ParseTuple(PyList_GetItem(places, m->length), "Ki", &clock, &c->carried))
             return free(m), NULL;
-        m->counts[m->length].clock = (fastopt_clock *)(uintptr_t)clock;
-        m->counts[m->length].is_step = strcmp(key, "step") == 0;
+        c->clock = (fastopt_clock *)(uintptr_t)clock;
     }
     meet_torch();
     PyObject *capsule = PyCapsule_New(m, NULL, release_mirror);
@@ -70,13 +69,13 @@ static PyObject *load_counts(PyObject *module, PyObject *const *args, Py_ssize_t
     }
     for (count *c = m->counts; c < m->counts + m->length; c++) {
         double value = value_of(c);
-        if (c->is_step ? !(value >= 0 && value < 0x1p62 && value == (double)(int64_t)value)
-                       : !isfinite(value))
+        if (c->carried < 0 ? !(value >= 0 && value < 0x1p62 && value == (double)(int64_t)value)
+                           : !isfinite(value))
             Py_RETURN_FALSE;
-        if (c->is_step)
+        if (c->carried < 0)
             c->clock->step = (int64_t)value;
         else
-            c->clock->mu_product = value;
+            c->clock->carried[c->carried] = value;
         c->step_loaded = c->clock->step;
     }
     Py_RETURN_TRUE;
@@ -90,8 +89,8 @@ static PyObject *count_around(PyObject *module, PyObject *const *args, Py_ssize_
     for (Py_ssize_t i = 0; result && i < m->length; i++) {
         const count *c = &m->counts[i];
         /* Adding, and not overwriting, keeps the steps of other processes that share the count. */
-        double value = c->is_step ? value_of(c) + (double)(c->clock->step - c->step_loaded)
-                                  : c->clock->mu_product;
+        double value = c->carried < 0 ? value_of(c) + (double)(c->clock->step - c->step_loaded)
+                                      : c->clock->carried[c->carried];
         if (c->type == NPY_FLOAT)
             *(float *)c->scalar = (float)value;
         else

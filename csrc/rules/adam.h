@@ -5,10 +5,10 @@
     FIELD(beta1, 0.9, FIRST_BETA), FIELD(beta2, 0.999, SECOND_BETA), FIELD(eps, 1e-8, AMOUNT)
 #define ADAM_TABLE                                                       \
     FIELD(lr, 1e-3, AMOUNT), BETAS_AND_EPS, FIELD(amsgrad, false, FLAG), \
-        FIELD(eps_inside_sqrt, false, FLAG)
-#define ADAM_STATE                                                                                 \
-    .states = {{.is_signed = true}, {.is_signed = false}, {.is_signed = false}}, .state_count = 3, \
-    .optional_states = 1, .needs = adam_needs
+        FIELD(eps_inside_sqrt, false, FLAG), FIELD(rowwise, false, FLAG)
+#define ADAM_STATE                                                                           \
+    .states = {{.is_signed = true}, {.per_row = true}, {.per_row = true}}, .state_count = 3, \
+    .optional_states = 1, .reductions = ROW_MEAN, .needs = adam_needs
 
 static const hyperparameter adam_table[] = {ADAM_TABLE, {0}};
 
@@ -20,7 +20,7 @@ static const hyperparameter adamw_table[] = {
 };
 
 static rule_needs adam_needs(const fastopt_rule *r) {
-    return (rule_needs){.state_count = r->amsgrad ? 3 : 2};
+    return (rule_needs){.state_count = r->amsgrad ? 3 : 2, .reductions = r->rowwise ? ROW_MEAN : 0};
 }
 
 static const rule_traits adam_traits = {.name = "Adam", .hyperparameters = adam_table, ADAM_STATE};
@@ -33,15 +33,21 @@ typedef struct {
     epsilon eps;
 } adam_constants;
 
-static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
+/* For the rules that build on Adam, and bring a rate of their own. */
+static adam_constants adam_at_rate(double lr, const fastopt_rule *r, fastopt_clock clock,
+                                   double tiny) {
     /* v's bias correction moves out of the root, into the step size and epsilon. */
     double v_bias = bias_correction(r->beta2, clock), lost = underflow(r->beta2, clock, tiny);
     return (adam_constants){
         .m = decay_by(r->beta1),
         .v = decay_by(r->beta2),
-        .step_size = (real)(r->lr * sqrt(v_bias) / bias_correction(r->beta1, clock)),
+        .step_size = (real)(lr * sqrt(v_bias) / bias_correction(r->beta1, clock)),
         .eps = scaled_epsilon(r->eps, r->eps_inside_sqrt, lost, v_bias),
     };
+}
+
+static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
+    return adam_at_rate(r->lr, r, clock, tiny);
 }
 
 INLINE vec adam_step(adam_constants k, element *e) {

@@ -18,7 +18,11 @@ static double nadam_momentum(const fastopt_rule *r, double t) {
 }
 
 static double nadam_product(const fastopt_rule *r, fastopt_clock clock) {
-    return (clock.step == 0 ? 1 : clock.mu_product) * nadam_momentum(r, step_number(clock));
+    return (clock.step == 0 ? 1 : clock.carried[0]) * nadam_momentum(r, step_number(clock));
+}
+
+static void nadam_carry(const fastopt_rule *r, fastopt_clock *clock) {
+    clock->carried[0] = nadam_product(r, *clock);
 }
 
 static const hyperparameter nadam_table[] = {
@@ -33,7 +37,7 @@ static const rule_traits nadam_traits = {
     .hyperparameters = nadam_table,
     .states = {{.is_signed = true}, {.is_signed = false}},
     .state_count = 2,
-    .next_product = nadam_product,
+    .carry = nadam_carry,
 };
 
 typedef struct {

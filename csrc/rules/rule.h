@@ -7,8 +7,13 @@
  *   name_step       updates the element's state, and returns what to subtract from its weight;
  *                   or, under `returns_weight`, the new weight
  *
+ * A rule with a `tensor_factor` runs twice. The first run sets `measured`, and its other results
+ * are dropped. The second has the `factor` that follows from their norms over the tensor.
+ *
  * A per-row state's new value may depend on g2, per-row state and constants, and nothing else. */
 #pragma once
+
+#include "powers.h"
 
 typedef struct {
     vec weight; /* under `returns_weight`, after any decoupled decay */
@@ -16,7 +21,19 @@ typedef struct {
     vec g2;     /* g squared, or the rule's reduction of it */
     vec state[FASTOPT_MAX_STATES];
     int state_count;
+    vec measured[2];
+    real factor;
+    real lowest, highest; /* the weights' bounds */
 } element;
+
+/* The loop projects every new weight. A rule does so itself only if its state depends on that. */
+INLINE vec project(const element *e, vec weight) {
+    return minimum(splat(e->highest), maximum(splat(e->lowest), weight)); /* NaN stays NaN */
+}
+
+INLINE double own_decoupled_decay(const fastopt_rule *r) {
+    return r->decoupled_weight_decay ? r->weight_decay : 0;
+}
 
 /* An exponential moving average. */
 typedef struct {
@@ -27,6 +44,11 @@ INLINE mix decay_by(double beta) { return (mix){(real)beta, (real)(1 - beta)}; }
 INLINE vec blend(mix k, vec average, vec sample) { return k.old * average + k.fresh * sample; }
 
 INLINE double step_number(fastopt_clock clock) { return (double)clock.step + 1; }
+
+/* Rises to 1 over so many steps. */
+INLINE double warmed_up(fastopt_clock clock, double steps) {
+    return step_number(clock) < steps ? step_number(clock) / steps : 1;
+}
 
 /* The most that flushing to zero can have taken from a sum of squares that decays by `beta`: at
  * each step, the new term and the decayed sum. */
@@ -55,18 +77,8 @@ INLINE epsilon scaled_epsilon(double eps, bool inside_root, double lost, double 
 }
 
 INLINE vec root(vec x, epsilon eps) { return square_root(x + eps.inside) + eps.outside; }
-
-/* libm's pow rounds differently from one processor to the next, so powers are taken by squaring.
- * `low` carries the rounding errors, which fma gives exactly everywhere. */
-static double power(double base, uint64_t exponent) {
-    double high = 1, low = 0;
-    for (int bit = 63 - __builtin_clzll(exponent | 1); bit >= 0; bit--) {
-        double factor = exponent >> bit & 1 ? base : 1, square = high * high;
-        low = fma(high, high, -square) + 2 * high * low;
-        high = square * factor;
-        low = fma(square, factor, -high) + low * factor;
-    }
-    return high + low;
+INLINE vec root_at_least(vec x, epsilon eps) {
+    return maximum(splat(eps.outside), square_root(x + eps.inside));
 }
 
 INLINE double bias_correction(double beta, fastopt_clock clock) {

@@ -61,6 +61,7 @@ class Plan(TablePlan):
         options.threads = extras.threads
         options.skip_nonfinite = extras.skip_nonfinite
         options.zero_grads = extras.zero_grads
+        options.phase = extras.phase
         self._needs_norm = extras.needs_norm
 
     def prepare(self) -> None:

@@ -36,6 +36,7 @@ class Plan(ABC):
     # that have one set it by the end of the first step, and turn its status into an `outcome`.
     native: Callable[[], int] | None = None
     outcome: Callable[[int], Outcome]
+    sums: list[Array | None]  # those of its spans
 
     @abstractmethod
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import ml_dtypes
 import numpy as np
 
 from fastopt.arrays.memory import Array
@@ -25,11 +26,11 @@ RULE = np.dtype(
     [("kind", np.int32), ("window", np.int32)]
     + [(name, np.float64) for name in _RULE_NUMBERS.split()]
     + [(name, np.bool_) for name in _RULE_FLAGS.split()]
-    + [("slots", np.float64, MAX_SLOTS)],
+    + [("slots", np.float64, MAX_SLOTS), ("bounds", np.float64, 2)],
     align=True,
 )
 _FIELD_NAMES = {"betas[0]": "beta1", "betas[1]": "beta2", "momentum_form": "averaged_momentum"}
-_ZEROS = dict.fromkeys((RULE.names or ())[:-1], 0)  # for each field but the slots
+_ZEROS = dict.fromkeys((RULE.names or ())[:-2], 0)  # for each field that is one number
 _places: dict[type, dict[str, str | int]] = {}
 _LR_WORD = RULE.fields["lr"][1] // 8 if RULE.fields else 0
 
@@ -49,6 +50,11 @@ def places(rule: Rule) -> dict[str, str | int]:
         elif rule.kind is not None or not is_switch:
             found[name] = sum(isinstance(place, int) for place in found.values())
     return _places.setdefault(type(rule), found)
+
+
+def ends_of(rule: Rule) -> tuple[float, float]:
+    low, high = rule.bounds or (None, None)
+    return -np.inf if low is None else low, np.inf if high is None else high
 
 
 class Group:
@@ -71,11 +77,13 @@ class Group:
         values: dict[Any, Any] = {**_ZEROS, "kind": kind, "ema_decay": ema_decay or 0}
         for name, place in places(rule).items():
             value = values[place] = scalars[name]
-            if isinstance(value, str):  # which is stored as its position among the choices
+            if value is None:  # which leaves the choice to the kernel
+                values[place] = -1
+            elif isinstance(value, str):  # which is stored as its position among the choices
                 choices = ranges_of(rule.__dataclass_fields__[name])[0].choices
                 values[place] = choices.index(value) if choices else 0
         slots = [values.pop(slot, 0) for slot in range(MAX_SLOTS)]
-        self.record[0] = (*values.values(), slots)
+        self.record[0] = (*values.values(), slots, ends_of(rule) if rule.bounds else (0, 0))
         self.set_lr(0.0 if callable(rule.lr) else rule.lr)
 
     def set_lr(self, lr: float) -> None:
@@ -97,6 +105,12 @@ class Span:
     grad: Array | None = None  # None leaves the parameter alone
     rows: np.ndarray | None = None  # on the host, and in range; makes `grad` those rows' values
     copy: Array | None = None
+    shape: tuple[int, ...] = ()  # of the parameter
+    sums: Array | None = None  # if the rule sums over the tensor
+
+    @property
+    def rule(self) -> Rule:
+        return self.group.rule.for_shape(self.shape)
 
 
 class Form(NamedTuple):
@@ -112,10 +126,11 @@ class Form(NamedTuple):
     is_sparse: bool
     by_row: bool  # whether it takes each row's mean g²
     planes: int  # earlier steps in a window's sum
+    is_factored: bool
 
     @classmethod
     def of(cls, span: Span) -> Self:
-        rule, state = span.group.rule, span.state
+        rule, state = span.rule, span.state
         return cls(
             rule.variant,
             span.weights.dtype,
@@ -127,6 +142,7 @@ class Form(NamedTuple):
             span.rows is not None,
             rule.walks_rows,
             rule.history_length,
+            rule.is_factored,
         )
 
     @property
@@ -134,10 +150,18 @@ class Form(NamedTuple):
         return wide_dtype(self.weights)
 
     @property
-    def limit(self) -> float:
-        """Weights and state stay below this, so that no rounding reaches infinity."""
+    def limits(self) -> tuple[float, float, float]:
+        """What weights and state stay below, so that no rounding reaches infinity; and the
+        `grid_of` the weights."""
         stored = self.weights, *(dtype for dtype, _ in self.states)
-        return 2.0**1023 if all(dtype == FLOAT64 for dtype in stored) else 2.0**127
+        limit = 2.0**1023 if all(dtype == FLOAT64 for dtype in stored) else 2.0**127
+        return limit, *grid_of(self.weights)
+
+
+def grid_of(dtype: np.dtype) -> tuple[float, float]:
+    """The gaps between a type's values: in those of float64, and the smallest that is kept."""
+    limits, wide = ml_dtypes.finfo(dtype), np.finfo(wide_dtype(dtype))
+    return 2.0 ** (52 - limits.nmant), max(float(limits.smallest_subnormal), float(wide.tiny))
 
 
 class Extras(NamedTuple):
@@ -154,6 +178,7 @@ class Extras(NamedTuple):
     counted: bool = True  # whether an applied step adds one to the plan's counter
     threads: int = 1
     openmp: tuple[int, int, int] | None = None  # a host's runtime, as in csrc/python/openmp.h
+    phase: int = 0  # a fastopt_phase
 
     @property
     def needs_norm(self) -> bool:

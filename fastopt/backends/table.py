@@ -12,25 +12,30 @@ from fastopt.arrays.overlap import Operand
 from fastopt.errors import RowIndexError
 from fastopt.formats.dtypes import DTYPE_CODES, MAX_STATES
 from fastopt.formats.int8 import scale_name
+from fastopt.state.layout import FACTORS
 from fastopt.system.extension import glue
 
 from .plan import Plan, Rebind
 from .spans import Span
+from .sums import matrices_of
 
 _POINTER = np.int64  # signed, since Numba adds a uint64 to an int64 as floats
+_SIDE_ARRAYS = "history", "low_bits", "ema", *FACTORS
 PARAM = np.dtype(
     [
         ("rule", _POINTER),
         ("size", np.int64),
         *((name, _POINTER) for name in ("weights", "grad", "copy", "rows")),
-        *((name, np.int64) for name in ("row_count", "row_width", "id", "offset")),
+        *((name, np.int64) for name in ("row_count", "row_width")),
+        *((name, np.int64) for name in ("matrices", "matrix_rows", "matrix_columns")),
+        *((name, np.int64) for name in ("id", "offset")),
         ("clock", _POINTER),
         *((name, _POINTER, MAX_STATES) for name in ("state", "scales")),
-        *((name, _POINTER) for name in ("history", "low_bits", "ema")),
+        *((name, _POINTER) for name in (*_SIDE_ARRAYS, "sums")),
         ("state_dtype", np.uint8, MAX_STATES),
         *((name, np.uint8) for name in ("weight_dtype", "grad_dtype", "copy_dtype")),
         ("sparse", np.bool_),
-        ("reserved", np.uint64, 2),
+        ("reserved", np.uint64, 4),
     ],
     align=True,
 )
@@ -44,7 +49,7 @@ def _pointer(array: Array | None) -> int:
 
 def _record(span: Span) -> tuple[Any, ...]:
     state, weights = span.state, span.weights
-    names = [declared.name for declared in span.group.rule.states]
+    names = [declared.name for declared in span.rule.states]
     unused = [0] * (MAX_STATES - len(names))
     # An absent array is taken to be like the weights, should a later step bring it.
     dtypes = [(weights if x is None else x).dtype for x in (weights, span.grad, span.copy)]
@@ -52,11 +57,14 @@ def _record(span: Span) -> tuple[Any, ...]:
         address(span.group.record),
         weights.size,
         *map(_pointer, (weights, span.grad, span.copy, span.rows)),
-        *(0 if span.rows is None else span.rows.size, span.row_width, span.id, span.offset),
+        *(0 if span.rows is None else span.rows.size, span.row_width),
+        *matrices_of(span.rule, span.shape),
+        *(span.id, span.offset),
         address(span.clock),
         [address(state[name]) for name in names] + unused,
         [_pointer(state.get(scale_name(name))) for name in names] + unused,
-        *(_pointer(state.get(name)) for name in ("history", "low_bits", "ema")),
+        *(_pointer(state.get(name)) for name in _SIDE_ARRAYS),
+        _pointer(span.sums),
         [DTYPE_CODES[state[name].dtype] for name in names] + unused,
         *(DTYPE_CODES[dtype] for dtype in dtypes),
         span.rows is not None,
@@ -72,7 +80,7 @@ def build_table(spans: Sequence[Span], dtype: np.dtype = PARAM) -> np.ndarray:
 
 def _field_offset(span: Span, role: str) -> int:
     """Where in a span's record the pointer to one of its arrays lies."""
-    for slot, declared in enumerate(span.group.rule.states):
+    for slot, declared in enumerate(span.rule.states):
         if role in (declared.name, scale_name(declared.name)):
             return _OFFSETS["state" if role == declared.name else "scales"] + 8 * slot
     return _OFFSETS[role]
@@ -124,6 +132,7 @@ class TablePlan(Plan):
         self.table = build_table(spans, dtype)
         self.counter, self._steps_taken = counter, memoryview(counter)
         self._referents = [(span.group, span.clock) for span in spans]
+        self.sums = [span.sums for span in spans]
 
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
         if glue is None:

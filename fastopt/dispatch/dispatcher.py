@@ -11,6 +11,7 @@ from fastopt import backends
 from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.backends.plan import Plan
 from fastopt.backends.spans import Extras
+from fastopt.backends.sums import SUM_COLUMNS, SUM_TENSORS, UPDATE
 from fastopt.errors import NonFiniteGradientError
 from fastopt.system.interrupts import uninterrupted
 
@@ -20,6 +21,9 @@ from .validate import Parameter, ValidatedCall, in_weights_order
 from .verify import Check, probe
 
 MOST_PLANS = 64  # a step in buckets needs one for each
+
+# Takes a phase and each parameter's `sums`, and adds to those the other shards' sums.
+Combine = Callable[[int, list[Array | None]], None]
 
 _new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
 
@@ -57,6 +61,7 @@ class Dispatcher:
         self.latest: KeptPlan | None = None  # the one last found or kept
         self._kept: dict[Hashable, KeptPlan] = {}
         self._compares = check in ("sample", "full")
+        self.combine: Combine | None = None  # for a front whose parameters are shards
         self.skips = Skips()
         self.ledger = None if memory is HOST or self._compares else Ledger(self.skips)
 
@@ -111,14 +116,15 @@ class Dispatcher:
         return Ready(plan, call, validated)
 
     def run(self, plan: Plan, extras: Extras, validated: ValidatedCall | None = None) -> StepInfo:
-        if validated is None and plan.native:  # which no signal handler can interrupt
+        if validated is None and plan.native and not self.combine:  # no handler can interrupt it
             outcome = plan.outcome(self._around(plan.native))
         else:
             check = None
             if validated and self._compares:
-                check = Check(validated.spans, extras, self.backend, self._check == "full")
+                full, whole = self._check == "full", self.combine is None
+                check = Check(validated.spans, extras, self.backend, full, whole=whole)
             with uninterrupted():
-                outcome = self._around(partial(_write, plan, validated))
+                outcome = self._around(partial(self._write, plan, extras, validated))
                 if self.ledger:
                     return self.ledger.add(outcome, self.parameters, extras, self._first_group.lr)
             if check:
@@ -132,9 +138,14 @@ class Dispatcher:
             raise error.detached()
         return _new_tuple(StepInfo, (steps, self._first_group.lr, norm, not applied))
 
-
-def _write(plan: Plan, validated: ValidatedCall | None) -> Any:
-    outcome = plan.step()
-    if validated:
-        validated.staging.write_back()
-    return outcome
+    def _write(self, plan: Plan, extras: Extras, validated: ValidatedCall | None) -> Any:
+        if self.combine:
+            for phase in (SUM_COLUMNS, SUM_TENSORS):
+                plan.configure(extras._replace(phase=phase))
+                plan.step()
+                self.combine(phase, plan.sums)
+            plan.configure(extras._replace(phase=UPDATE))
+        outcome = plan.step()
+        if validated:
+            validated.staging.write_back()
+        return outcome

@@ -12,6 +12,7 @@ from fastopt.arrays.layout import Order, Staging, c_order, inverse_of, is_flat_i
 from fastopt.arrays.memory import Array, Memory
 from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.backends.spans import Group, Span
+from fastopt.backends.sums import new_sums
 from fastopt.formats.dtypes import INT8_CODES
 
 from .plans import Call
@@ -41,7 +42,9 @@ def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[
 
 def _refuse_rows(parameter: Parameter, state: Mapping[str, Array]) -> None:
     reason = None
-    if not parameter.order:
+    if parameter.group.rule.needs_dense:
+        reason = f"under {parameter.group.rule.name} {parameter.group.rule.needs_dense}"
+    elif not parameter.order:
         reason = "it has no leading axis"
     elif "ema" in state:
         reason = "its average would have to move every row. Put it in a group with ema_decay=None"
@@ -118,4 +121,6 @@ class ValidatedCall:
             state={name: flat(name, f"{name} of {label}", array) for name, array in state.items()},
             row_width=math.prod(shape[1:]),
             rows=None if rows is None else rows.reshape(-1),
+            shape=shape,
+            sums=new_sums(parameter.group.rule, shape, self._memory),
         )

@@ -32,14 +32,14 @@ class _CallersState(Holder):
     """State that must be right as it is: the caller would never see a new array."""
 
     def __init__(self, state: dict[str, Any], weights: Any, label: str, group: Group, step: int):
-        rule, averaged = group.rule, group.ema_decay is not None
+        rule, averaged = group.rule.for_shape(weights.shape), group.ema_decay is not None
         found = {key: views.writable(x, f"{key} of {label}") for key, x in state.items()}
         if "ema" in found and not averaged:
             raise ValueError(f"the state of {label} has an average, so update needs ema_decay")
         storage = storage_of(rule, found)._replace(ema=averaged)
         super().__init__(state, weights, label, rule, storage)
         self.order = bare_order(rule, weights, storage)
-        self.counter_keys = ("mu_product",) * rule.keeps_product
+        self.counter_keys = tuple(rule.carried)
         switched_off = layout_of(rule.declared_states, weights, storage).keys() - self.in_use.keys()
         found = {key: array for key, array in found.items() if key not in switched_off}
         validation.same_names(f"the state of {label}", found, [*self.in_use, *self.counter_keys])

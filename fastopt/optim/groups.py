@@ -50,6 +50,11 @@ def group_defaults(rule: Rule, settings: Settings, given: Mapping[str, Any]) -> 
     return {**rule.hyperparameters, **mutable, **{x: getattr(settings, x) for x in STORAGE_KEYS}}
 
 
+def keyword_defaults(rule: Rule) -> dict[str, Any]:
+    """The options that a group may lack: torch's groups do, and so do older checkpoints."""
+    return {x.name: x.default for x in fields(rule) if x.kw_only}
+
+
 class GroupOptions(NamedTuple):
     """A group's dict, checked."""
 
@@ -67,7 +72,6 @@ def parse_group(
     entry: Mapping[str, Any], rule: Rule, settings: Settings, is_new: bool = False
 ) -> GroupOptions:
     """A new group gets a constructor's checks, and an edited one only those that a step needs."""
-    # torch's groups have our keyword options only where they are used: absent, one is at default.
     values = {x.name: entry.get(x.name, x.default if x.kw_only else _ABSENT) for x in fields(rule)}
     if missing := [name for name, value in values.items() if value is _ABSENT]:
         raise ValueError(f"a group of {rule.name} lacks {missing}")

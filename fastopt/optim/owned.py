@@ -146,10 +146,10 @@ class OwningEngine(Engine):
             return [{} for _ in self.states]
         clocks, contents = on_host(self.batches[self.memory].counters.clocks).tolist(), []
         for state, parameter in zip(self.states, self.parameters, strict=True):
-            step, product = clocks[parameter.id]
+            step, carried = clocks[parameter.id]
             contents.append({"step": step, **state})
-            if self.groups.rule.keeps_product:
-                contents[-1]["mu_product"] = product if step else 1.0
+            first = parameter.group.rule.carried
+            contents[-1] |= dict(zip(first, carried.tolist(), strict=False)) if step else first
             if any(array.dtype == INT8_CODES for array in state.values()):
                 contents[-1]["block_order"] = list(parameter.order)
         return contents
@@ -215,6 +215,8 @@ class OwningEngine(Engine):
             raise ValueError(
                 f"{parameter.label} has no rows, or int8 blocks that reach across them"
             )
+        if "row_var" in state:
+            raise ValueError(f"the rows of {parameter.label} share Adafactor's col_var")
         rows = row_indices(indices, weights.shape[0], "indices").ravel()
         initial = {x.name: x.initial for x in parameter.group.rule.declared_states}
         for name, array in state.items():

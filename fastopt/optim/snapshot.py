@@ -10,17 +10,22 @@ from fastopt import validation
 from fastopt.arrays import views
 from fastopt.arrays.memory import Array, assign, on_host
 from fastopt.checkpoint import rates
+from fastopt.state.declaration import Stateful
 from fastopt.state.holder import Holder
 from fastopt.system.interrupts import uninterrupted
 
-from .groups import parse_group
+from .groups import keyword_defaults, parse_group
 from .owned import OwningEngine
 
 Commit = Callable[[], None]
 
 _SECTIONS = ("rule", "step", "options", "param_groups", "state")
 _SAVED_OPTIONS = ("seed", "max_grad_norm", "max_grad_value", "on_nonfinite", "master_weights")
-_COUNTERS = ("step", "mu_product", "block_order")
+
+
+def counter_keys(rule: Stateful) -> set[str]:
+    """Those of a parameter's state that are not arrays."""
+    return {"step", "block_order", *rule.carried}
 
 
 def described_groups(engine: OwningEngine) -> list[dict[str, Any]]:
@@ -59,7 +64,7 @@ def take(engine: OwningEngine, copy: bool) -> dict[str, Any]:
     if not copy:
         engine.expose_state()
     for own in saved["state"].values():
-        for key in own.keys() - _COUNTERS:
+        for key in own.keys() - counter_keys(engine.groups.rule):
             own[key] = np.array(on_host(own[key]), copy=copy or None)
     return saved
 
@@ -84,14 +89,15 @@ def checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[s
         zip(saved_groups, engine.groups.options, strict=True)
     ):
         what, own = f"saved group {number}", options.values()
-        if missing := {*own, "params"} - validation.mapping(what, saved).keys():
+        needed = {*own, "params"} - keyword_defaults(options.rule).keys()
+        if missing := needed - validation.mapping(what, saved).keys():
             raise ValueError(f"{what} lacks {sorted(missing)}")
         own_names = [next(names) for _ in entries[number]["params"]]
         _require_keys(what, dict.fromkeys(saved["params"]), own_names)
         _require_same("state_dtype", saved["state_dtype"], own["state_dtype"])
     loaded, commit = rates.rebuild((saved["lr"] for saved in saved_groups), engine.groups.rates)
     checked = [
-        {**saved, "params": entry["params"], "lr": lr}
+        {**keyword_defaults(engine.groups.rule), **saved, "params": entry["params"], "lr": lr}
         for saved, entry, lr in zip(saved_groups, entries, loaded, strict=True)
     ]
     for number, entry in enumerate(checked):
@@ -99,19 +105,19 @@ def checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[s
     return checked, commit
 
 
-def _found(saved: Any, label: str) -> dict[str, Any]:
+def _found(saved: Any, label: str, rule: Stateful) -> dict[str, Any]:
     found = dict(validation.mapping(f"the saved state of {label}", saved))
     validation.integer(f"the saved step of {label}", found.get("step"), 0)
     for axis in found.get("block_order", ()):
         validation.integer(f"the saved block_order of {label}", axis, 0)
-    for key in found.keys() - _COUNTERS:
+    for key in found.keys() - counter_keys(rule):
         found[key] = views.readable(found[key], f"the saved {key} of {label}")
     return found
 
 
 def _require_exact(holder: Holder) -> None:
     """Unlike an edit, a load converts no dtype and drops no array."""
-    names = [key for key in holder.found if key not in _COUNTERS]
+    names = [key for key in holder.found if key not in counter_keys(holder.rule)]
     validation.same_names(f"the state of {holder.label}", names, holder.layout)
     for name, spec in holder.layout.items():
         views.require_dtype(holder.found[name], spec.dtype, f"{name} of {holder.label}")
@@ -142,7 +148,10 @@ def validate(
     options = [parse_group(entry, groups.rule, settings) for entry in entries]
     for loaded, present in zip(options, groups.options, strict=True):
         _require_same("rowwise", loaded.rule.walks_rows, present.rule.walks_rows)
-    contents = [_found(saved["state"][x], label) for x, label in zip(names, labels, strict=True)]
+    contents = [
+        _found(saved["state"][x], label, groups.rule)
+        for x, label in zip(names, labels, strict=True)
+    ]
     in_order = dict.fromkeys(name for group in saved["param_groups"] for name in group["params"])
     ids = {name: id for id, name in enumerate(in_order)}
     members = engine.members_from(contents, options, [ids[x] for x in names], loading=True)

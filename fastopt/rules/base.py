@@ -11,7 +11,7 @@ from fastopt.state.declaration import State
 from fastopt.state.layout import init_state
 from fastopt.validation import Rate
 
-from .options import checked, ranges_of
+from .options import BOUNDS, Bounds, checked, option, ranges_of
 
 MAX_WINDOW = 1024
 MAX_SLOTS = 8  # for the options that a fastopt_rule has no field for
@@ -19,9 +19,10 @@ MAX_SLOTS = 8  # for the options that a fastopt_rule has no field for
 
 class Reduction(NamedTuple):
     """A statistic that takes the place of the g² that a rule sees: the mean over the element's
-    row, or the sum over a window of this step and some earlier ones."""
+    row; the sum over a window of this step and some earlier ones; or a matrix's running mean, as
+    estimated from two factors: those of its rows and of its columns."""
 
-    over: Literal["row", "window"]
+    over: Literal["row", "window", "factors"]
     earlier_steps: int = 0
 
 
@@ -41,13 +42,15 @@ class Rule:
     """An update rule's hyperparameters.
 
     Every rule takes `lr` (a number, or a function from the steps taken so far to a rate),
-    `maximize` and `weight_decay`. The decay λ adds λθ to the gradient, or under
-    `decoupled_weight_decay` shrinks the weights: θ ← θ(1 − ηλ).
+    `maximize`, `weight_decay` and `bounds`. The decay λ adds λθ to the gradient, or under
+    `decoupled_weight_decay` shrinks the weights: θ ← θ(1 − ηλ). `bounds=(low, high)` projects each
+    new weight into that range, of which either end may be None.
     """
 
     lr: Rate = 1e-3
     maximize: bool = field(default=False, kw_only=True)
     decoupled_weight_decay: bool = field(default=False, kw_only=True)
+    bounds: Bounds | None = option(None, BOUNDS, kw_only=True)
 
     if TYPE_CHECKING:
         # Each rule declares it, at the position that it has among torch's arguments.
@@ -55,10 +58,14 @@ class Rule:
         def weight_decay(self) -> float: ...
 
     kind: ClassVar[int | None] = None  # its position in csrc/rules/all.h, if it is there
-    keeps_product: ClassVar[bool] = False  # whether it uses its clock's mu_product
+    # The numbers that each parameter's clock carries from step to step, and their first values.
+    carried: ClassVar[dict[str, float]] = {}
     # Whether its formula returns the new weight, and not what to subtract from the old one. Such
     # a formula is given the weight after any decoupled decay.
     returns_weight: ClassVar[bool] = False
+    own_decay: ClassVar[Literal["l2", "decoupled", None]] = None  # one that its formula applies
+    sums_tensor: ClassVar[bool] = False  # whether its formula takes norms over the whole tensor
+    needs_dense: ClassVar[str] = ""  # why it has no meaning on sparse rows, if it has none
     demo_lr: ClassVar[float] = 0.01  # a rate that suits the small network of `fastopt demo`
 
     def __post_init__(self) -> None:
@@ -66,7 +73,7 @@ class Rule:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Only the fields: cached properties may be another version's.
-        vars(self).update({name: state[name] for name in self.option_names()})
+        vars(self).update({x.name: state.get(x.name, x.default) for x in fields(self)})
 
     def edited(self, **values: Any) -> Self:
         """This rule with other values, which need only be ones that a step can run on."""
@@ -81,7 +88,7 @@ class Rule:
 
     @classmethod
     def option_names(cls) -> list[str]:
-        return [option.name for option in fields(cls)]
+        return [x.name for x in fields(cls)]
 
     @classmethod
     def examples(cls) -> list[Self]:
@@ -101,6 +108,16 @@ class Rule:
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    def for_shape(self, shape: tuple[int, ...]) -> Self:
+        """The rule as it applies to one parameter, whose shape may decide its state."""
+        return self
+
+    @property
+    def averaging(self) -> tuple[str, float] | None:
+        """If the rule keeps an average to evaluate: the state s and the share c for which that is
+        θ + c(s − θ), once a step has been taken."""
+        return None
 
     def declare_states(self) -> tuple[State, ...]:
         """Every array that the rule can keep, those that its options switch off included."""
@@ -127,6 +144,16 @@ class Rule:
         return any(reduction.over == "row" for reduction in self.reductions)
 
     @cached_property
+    def is_factored(self) -> bool:
+        return Reduction("factors") in self.reductions
+
+    @property
+    def outer_decay(self) -> str | None:
+        """The weight decay that kernels apply around the formula: "l2", "decoupled" or None."""
+        kind = "decoupled" if self.decoupled_weight_decay else "l2"
+        return kind if self.weight_decay and kind != self.own_decay else None
+
+    @cached_property
     def history_length(self) -> int:
         """How many earlier steps' g² are kept."""
         return sum(reduction.earlier_steps for reduction in self.reductions)
@@ -137,9 +164,11 @@ class Rule:
 
     @property
     def scalars(self) -> dict[str, Any]:
-        """The hyperparameters, with a tuple's members apart under names such as "betas[0]"."""
+        """All but `bounds`, with a tuple's members apart under names such as "betas[0]"."""
         flat = {}
         for name, value in self.hyperparameters.items():
+            if name == "bounds":
+                continue
             if isinstance(value, tuple):
                 flat.update({f"{name}[{i}]": x for i, x in enumerate(value)})
             else:
@@ -150,7 +179,7 @@ class Rule:
     def switches(self) -> tuple[Any, ...]:
         """What decides the formula: its flags and choices, and which state is in use."""
         chosen = [x for x in self.hyperparameters.values() if type(x) in (bool, str)]
-        return (*chosen, *(state.name for state in self.states))
+        return (*chosen, self.bounds is not None, *(state.name for state in self.states))
 
     @cached_property
     def variant(self) -> tuple[Any, ...]:

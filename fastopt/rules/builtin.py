@@ -1,6 +1,10 @@
 """The built-in rules. θ is a weight, g its gradient, η the rate and t the step, from 1."""
 
+import math
+import sys
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 from fastopt import validation
 from fastopt.state.declaration import State
@@ -8,24 +12,32 @@ from fastopt.validation import Rate
 
 from .base import MAX_WINDOW, Reduction, Rule
 from .options import (
+    AMOUNT,
     ANY_NUMBER,
     DECAY,
     FIRST_BETA,
     FRACTION,
+    PENALTY,
     SECOND_BETA,
+    STEP_COUNT,
     Range,
+    always,
     integer,
     one_of,
     option,
+    within,
 )
 
 # The one list of rules. Exports, optimizer classes, `fastopt check`, the demo and the tests follow.
 __all__ = [  # noqa: RUF022
     "SGD", "Adagrad", "RMSprop", "Adadelta", "AdaDec", "Adam", "AdamW", "Adamax", "NAdam", "RAdam",
-    "Lion",
+    "Lion", "AdEMAMix", "ASGD", "Rprop", "FTRL", "ScheduleFreeAdamW", "LAMB", "LARS", "StableAdamW",
+    "Adafactor",
 ]  # fmt: skip
 
 _FIRST_MOMENT = State("exp_avg", signed=True)
+_NORMS = "its step depends on norms over the whole tensor"
+_AVERAGE = "its average would have to move every row"
 
 
 @dataclass(frozen=True)
@@ -190,18 +202,25 @@ class Adam(_TwoMoments):
         m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
         θ ← θ − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
-    `amsgrad` divides by the largest v so far.
+    `amsgrad` divides by the largest v so far. `rowwise` keeps one v for each index of the leading
+    axis, and feeds it that row's mean g².
 
     Kingma and Ba, 2015.
     """
 
     amsgrad: bool = False
     eps_inside_sqrt: bool = field(default=False, kw_only=True)
+    rowwise: bool = field(default=False, kw_only=True)
 
     kind = 5
 
     def declare_states(self) -> tuple[State, ...]:
-        return (*super().declare_states(), State("max_exp_avg_sq", False, when=self.amsgrad))
+        v = State("exp_avg_sq", False, per="row" if self.rowwise else "element")
+        return _FIRST_MOMENT, v, v._replace(name="max_exp_avg_sq", when=self.amsgrad)
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        return (Reduction("row"),) if self.rowwise else ()
 
 
 @dataclass(frozen=True)
@@ -211,7 +230,7 @@ class AdamW(Adam):
         m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
         θ ← θ(1 − ηλ) − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
-    λ is `weight_decay`. `amsgrad` divides by the largest v so far.
+    λ is `weight_decay`. `amsgrad` and `rowwise` are as in Adam.
 
     Loshchilov and Hutter, 2019.
     """
@@ -258,7 +277,7 @@ class NAdam(_TwoMoments):
     momentum_decay: float = 4e-3
 
     kind = 8
-    keeps_product = True
+    carried: ClassVar = {"mu_product": 1.0}
 
 
 @dataclass(frozen=True)
@@ -296,3 +315,278 @@ class Lion(Rule):
 
     def declare_states(self) -> tuple[State, ...]:
         return (_FIRST_MOMENT,)
+
+
+@dataclass(frozen=True)
+class AdEMAMix(Rule):
+    """Adam plus a slow average of the gradient, for long runs. Its weight decay is decoupled.
+
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²      q ← β₃q + (1 − β₃)g
+        θ ← θ(1 − ηλ) − η (m / (1 − β₁ᵗ) + αq) / (√(v / (1 − β₂ᵗ)) + ε)
+
+    Over `warmup_steps`, α rises from 0, and the slow average's half-life from that of m.
+
+    Pagliardini, Ablin and Grangier, 2024.
+    """
+
+    betas: tuple[float, float, float] = option((0.9, 0.999, 0.9999), *[SECOND_BETA] * 3)
+    alpha: float = 5.0
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    warmup_steps: int = option(0, STEP_COUNT)
+    decoupled_weight_decay: bool = field(default=True, kw_only=True)
+
+    kind = 11
+    demo_lr = 0.02
+
+    def declare_states(self) -> tuple[State, ...]:
+        # The slow average gathers the rounding errors of thousands of steps.
+        return _FIRST_MOMENT, State("exp_avg_sq", False), State("exp_avg_slow", True, min_bytes=2)
+
+
+@dataclass(frozen=True)
+class ASGD(Rule):
+    """Gradient descent at a falling rate, with an average of the weights from step t₀ on.
+
+        θ ← θ(1 − lambd ηₜ) − ηₜg      a ← a + μₜ(θ − a)
+        ηₜ₊₁ = η / (1 + lambd ηt)^α      μₜ₊₁ = 1 / max(1, t − t₀)      η₁ = η      μ₁ = 1
+
+    `averaged()` puts a in the weights.
+
+    Polyak and Juditsky, 1992.
+    """
+
+    lr: Rate = 1e-2
+    lambd: float = 1e-4
+    alpha: float = option(0.75, ANY_NUMBER)
+    t0: float = option(1e6, ANY_NUMBER)
+    weight_decay: float = 0.0
+
+    kind = 12
+    carried: ClassVar = {"eta": 0.0, "mu": 1.0}
+    returns_weight = True
+    needs_dense = _AVERAGE
+    demo_lr = 0.5
+
+    def declare_states(self) -> tuple[State, ...]:
+        return (State("ax", signed=True, min_bytes=4),)
+
+    @property
+    def averaging(self) -> tuple[str, float]:
+        return "ax", 1.0
+
+
+@dataclass(frozen=True)
+class Rprop(Rule):
+    """Steps by each gradient's sign, for full-batch training.
+
+        θ ← θ − s sign(g)
+
+    s starts at η and stays within `step_sizes`. It grows by etas[1] while g keeps its sign. When g
+    turns, s shrinks by etas[0] and the weight rests for that step.
+
+    Riedmiller and Braun, 1993.
+    """
+
+    lr: Rate = 1e-2
+    etas: tuple[float, float] = option((0.5, 1.2), AMOUNT, AMOUNT)
+    step_sizes: tuple[float, float] = option((1e-6, 50.0), AMOUNT, AMOUNT)
+    weight_decay: float = field(default=0.0, kw_only=True)
+
+    kind = 13
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.etas[0] < 1 < self.etas[1]:
+            raise ValueError(f"etas must have 0 < etas[0] < 1 < etas[1], not {self.etas}")
+        if self.step_sizes[0] > self.step_sizes[1]:
+            raise ValueError(f"step_sizes must have the smallest first, not {self.step_sizes}")
+
+    def declare_states(self) -> tuple[State, ...]:
+        # An element's size is 0 until its first step. Small neighbours in an int8 block would lose
+        # their sign or their size, which are all that this rule has.
+        return State("prev", True, min_bytes=2), State("step_size", False, min_bytes=2)
+
+
+@dataclass(frozen=True)
+class FTRL(Rule):
+    """Adagrad with exact L1 and L2 penalties, which leave many weights at zero.
+
+        n ← n + g²      D = β + √n      y = θD − η(u + g)
+        θ ← sign(y) max(|y| − ηλ₁, 0) / (D + ηλ₂)      u ← −clip(y / η, ±λ₁) − λ₂θ
+
+    From zero weights at a constant rate this is FTRL-Proximal, whose z is u − θD / η. Unlike that,
+    it keeps starting weights and follows any schedule.
+
+    McMahan et al., 2013.
+    """
+
+    lr: Rate = 0.1
+    beta: float = 1.0
+    l1: float = option(0.0, PENALTY)
+    l2: float = option(0.0, PENALTY)
+    weight_decay: float = field(default=0.0, kw_only=True)
+
+    kind = 14
+    returns_weight = True
+    demo_lr = 1.0
+
+    def declare_states(self) -> tuple[State, ...]:
+        return State("sum", signed=False), State("slope", signed=True)
+
+
+@dataclass(frozen=True)
+class ScheduleFreeAdamW(Rule):
+    """Averages its iterates z in the place of a decaying schedule.
+
+        v ← β₂v + (1 − β₂)g²      u = g / (√(v / (1 − β₂ᵗ)) + ε) + λθ      η′ = η min(1, t / warmup)
+        θ ← (1 − c)θ + cz − η′(1 − β₁(1 − c))u      z ← z − η′u
+
+    c is this step's share of the sum of (largest η′ so far)². Gradients are taken at θ, but the
+    weights to evaluate are (θ − (1 − β₁)z) / β₁, which `averaged()` puts in place.
+
+    Defazio et al., 2024.
+    """
+
+    lr: Rate = 2.5e-3
+    betas: tuple[float, float] = option(
+        (0.9, 0.999), within(sys.float_info.min, 1 - 2**-53, "in (0, 1)"), SECOND_BETA
+    )
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    warmup_steps: int = option(0, STEP_COUNT)
+    decoupled_weight_decay: bool = field(default=True, kw_only=True)
+
+    kind = 15
+    carried: ClassVar = {"lr_max": 0.0, "weight_sum": 0.0}
+    returns_weight = True
+    own_decay = "decoupled"
+    needs_dense = _AVERAGE
+    demo_lr = 0.05
+
+    def declare_states(self) -> tuple[State, ...]:
+        return State("z", signed=True, initial="weights"), State("exp_avg_sq", signed=False)
+
+    @property
+    def averaging(self) -> tuple[str, float]:
+        return "z", 1 - 1 / self.betas[0]
+
+
+@dataclass(frozen=True)
+class LAMB(_TwoMoments):
+    """Adam's direction, at a length that follows each tensor's own. It is for large batches.
+
+        u = m̂ / (√v̂ + ε) + λθ      θ ← θ − η (‖θ‖ / ‖u‖) u
+
+    m̂ and v̂ are Adam's corrected moments. The ratio is 1 if either norm is 0.
+
+    You et al., 2020.
+    """
+
+    eps: float = 1e-6
+    decoupled_weight_decay: bool = field(default=True, kw_only=True)
+
+    kind = 16
+    own_decay = "decoupled"
+    sums_tensor = True
+    needs_dense = _NORMS
+
+
+@dataclass(frozen=True)
+class LARS(Rule):
+    """Momentum on a gradient that is scaled to each tensor's length. It is for large batches.
+
+        ρ = τ‖θ‖ / (‖g‖ + λ‖θ‖ + ε)      m ← μm + ρ(g + λθ)      θ ← θ − ηm
+
+    τ is `trust_coefficient` and μ is `momentum`. ρ is 1 if either norm is 0.
+
+    You, Gitman and Ginsburg, 2017.
+    """
+
+    lr: Rate = 1.0
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    trust_coefficient: float = 1e-3
+    eps: float = 1e-8
+
+    kind = 17
+    own_decay = "l2"
+    sums_tensor = True
+    needs_dense = _NORMS
+    demo_lr = 2.0
+
+    def declare_states(self) -> tuple[State, ...]:
+        return (State("momentum_buffer", signed=True),)
+
+
+@dataclass(frozen=True)
+class StableAdamW(_TwoMoments):
+    """AdamW that slows down while a tensor's v is out of date. It takes the place of clipping.
+
+        η′ = η / max(1, √mean(g² / max(v̂, ε²)))      θ ← θ(1 − η′λ) − η′m̂ / (√v̂ + ε)
+
+    m̂ and v̂ are Adam's corrected moments.
+
+    Wortsman et al., 2023.
+    """
+
+    betas: tuple[float, float] = option((0.9, 0.99), FIRST_BETA, SECOND_BETA)
+    eps: float = 1e-6
+    weight_decay: float = 1e-2
+    decoupled_weight_decay: bool = field(default=True, kw_only=True)
+
+    kind = 18
+    own_decay = "decoupled"
+    sums_tensor = True
+    needs_dense = _NORMS
+
+
+def _amount_or_none(name: str, value: Any) -> float | None:
+    return None if value is None else validation.amount(name, value)
+
+
+@dataclass(frozen=True)
+class Adafactor(Rule):
+    """Keeps a matrix's second moment as one number for each row and one for each column.
+
+        β = 1 − t^beta2_decay      R ← βR + (1 − β) rowmean(g²)      C ← βC + (1 − β) colmean(g²)
+        U = g / max(√(RC / max(mean R, ε₁)), ε₁)      α = max(ε₂, rms θ) min(η, 1 / √t)
+        θ ← θ(1 − ηλ) − αU / max(1, rms(U) / d)
+
+    Matrices are the last two axes, and a vector keeps a plain average of g². ε₁ = None is the
+    arithmetic's own epsilon. `scale_parameter=False` drops α's first factor, and
+    `relative_step=False` makes its second η.
+
+    Shazeer and Stern, 2018.
+    """
+
+    lr: Rate = 1e-2
+    beta2_decay: float = option(-0.8, within(-math.inf, 0, "0 or below"))
+    eps: tuple[float | None, float] = option((None, 1e-3), always(_amount_or_none), AMOUNT)
+    d: float = option(1.0, within(1, math.inf, "at least 1"))
+    weight_decay: float = 0.0
+    relative_step: bool = field(default=True, kw_only=True)
+    scale_parameter: bool = field(default=True, kw_only=True)
+    decoupled_weight_decay: bool = field(default=True, kw_only=True)
+
+    kind = 19
+    sums_tensor = True
+    needs_dense = _NORMS
+    demo_lr = 0.03
+    _on_matrices = False
+
+    def for_shape(self, shape: tuple[int, ...]) -> Self:
+        return self._for_matrices if len(shape) > 1 else self
+
+    @cached_property
+    def _for_matrices(self) -> Self:
+        twin = self.edited()
+        vars(twin)["_on_matrices"] = True
+        return twin
+
+    def declare_states(self) -> tuple[State, ...]:
+        return (State("variance", False, min_bytes=4, when=not self._on_matrices),)
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        return (Reduction("factors"),) if self._on_matrices else ()

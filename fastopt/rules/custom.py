@@ -1,11 +1,10 @@
 """Rules of one's own, from one scalar function."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, make_dataclass
 from types import FunctionType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -14,13 +13,13 @@ from fastopt.formats.dtypes import MAX_STATES
 from fastopt.state.declaration import State
 
 from .base import MAX_SLOTS, Rule
-from .options import ANY_NUMBER, DECAY, FLAG, always, option
+from .options import ANY_NUMBER, FLAG, always, option
 from .terms import Term
 from .tracing import formula_of, uncompiled
 
 # Checkpoints and groups keep these beside a rule's own state and options.
 _TAKEN_STATE = "weights grad copy history low_bits ema step mu_product block_order t lr"
-_TAKEN_OPTIONS = "params ema_decay state_dtype"
+_TAKEN_OPTIONS = "params ema_decay state_dtype rule lr_scale"
 
 
 def _text(name: str, value: Any) -> str:
@@ -32,9 +31,7 @@ def _text(name: str, value: Any) -> str:
 def _field(name: str, default: Any) -> Any:
     if isinstance(default, bool | str):
         return option(default, FLAG if isinstance(default, bool) else always(_text))
-    is_tuple = isinstance(default, tuple)
-    numbers = DECAY if re.fullmatch("betas" if is_tuple else r"beta\d*", name) else ANY_NUMBER
-    return default if name == "lr" else option(default, *[numbers] * np.size(default))
+    return default if name == "lr" else option(default, *[ANY_NUMBER] * np.size(default))
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,8 @@ class Custom(Rule):
         return rule
 
     def formula(self) -> list[Term]:
-        return formula_of(type(self).function, self)
+        traced = formula_of(type(self).function, self)
+        return [traced.result, *traced.state]
 
 
 def _checked_states(states: Sequence[Any]) -> tuple[State, ...]:
@@ -96,7 +94,9 @@ def _checked_options(function: FunctionType, states: Sequence[State]) -> dict[st
     return options
 
 
-def custom(*states: State) -> Callable[[Callable[..., Any]], type[Any]]:
+def custom(
+    *states: State, returns: Literal["step", "weight"] = "step"
+) -> Callable[[Callable[..., Any]], type[Any]]:
     """Make a rule class from a function of one weight.
 
         @custom(State("m", signed=True))
@@ -108,7 +108,9 @@ def custom(*states: State) -> Callable[[Callable[..., Any]], type[Any]]:
 
     The function takes a weight, its gradient and its state, then the step number `t` if it wants
     it, `lr` and further options. It returns what to subtract from the weight, and the new state.
+    Under `returns="weight"` it returns the new weight itself, which is then stored exactly.
     """
+    returns_weight = validation.choice("returns", returns, ("step", "weight")) == "weight"
     declared = _checked_states(states)
 
     def define(function: Callable[..., Any]) -> type[Any]:
@@ -116,7 +118,11 @@ def custom(*states: State) -> Callable[[Callable[..., Any]], type[Any]]:
         if not isinstance(plain, FunctionType):
             raise TypeError(f"custom decorates a Python function, not {function!r}")
         options = _checked_options(plain, declared)
-        namespace = {"function": staticmethod(plain), "declare_states": lambda self: declared}
+        namespace = {
+            "function": staticmethod(plain),
+            "declare_states": lambda self: declared,
+            "returns_weight": returns_weight,
+        }
         columns: list[Any] = [(name, Any, _field(name, x)) for name, x in options.items()]
         columns.append(("weight_decay", float, field(default=0.0, kw_only=True)))
         rule = make_dataclass(

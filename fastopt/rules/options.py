@@ -44,6 +44,15 @@ def one_of(*choices: str) -> Range:
     return always(partial(validation.choice, choices=choices), choices)
 
 
+def within(lowest: float, highest: float, wanted: str) -> Range:
+    def check(name: str, value: Any) -> float:
+        if not lowest <= (number := validation.finite(name, value)) <= highest:
+            raise ValueError(f"{name} must be {wanted}, not {value!r}")
+        return number
+
+    return always(check)
+
+
 def integer(lowest: int, highest: int = 2**53) -> Range:
     return always(partial(validation.integer, lowest=lowest, highest=highest))
 
@@ -51,11 +60,32 @@ def integer(lowest: int, highest: int = 2**53) -> Range:
 _finite = _below(math.inf, "finite")
 ANY_NUMBER = always(_finite)
 AMOUNT = Range(validation.amount, _finite)
+PENALTY = always(validation.amount)
 FRACTION = always(validation.fraction)
 DECAY = Range(validation.decay, _finite)
 FIRST_BETA = Range(validation.decay, _below(1, "in (-1, 1)"))  # 1 − βᵗ divides
 SECOND_BETA = always(validation.decay)  # and a root is taken
 FLAG = Range(validation.flag, _flag_or_bit, (False, True))
+STEP_COUNT = integer(0)
+
+Bounds = tuple[float | None, float | None]
+
+
+def _bounds(name: str, value: Any) -> Bounds | None:
+    """None stands for no bound, since a checkpoint's JSON has no infinity."""
+    if value is None:
+        return None
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise TypeError(f"{name} must be a pair such as (0.0, None), not {value!r}")
+    low = -math.inf if value[0] is None else validation.number(f"{name}[0]", value[0])
+    high = math.inf if value[1] is None else validation.number(f"{name}[1]", value[1])
+    if not low < high:
+        raise ValueError(f"{name} must have its lower end below its upper end, not {value!r}")
+    pair = None if low == -math.inf else low, None if high == math.inf else high
+    return None if pair == (None, None) else pair
+
+
+BOUNDS = always(_bounds)
 
 
 def option(default: Any, *ranges: Range, kw_only: bool = False) -> Any:

@@ -5,9 +5,9 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from types import CellType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,51 +71,103 @@ def as_results(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, tuple | list) else [returned]
 
 
-def _formula(function: FunctionType, rule: Rule) -> list[Term]:
-    formula, declared, slots = Formula(), rule.declared_states, itertools.count()
+class Traced(NamedTuple):
+    """A formula's results, without the unused state."""
+
+    result: Term  # what to subtract from the weight, or under `returns_weight` the new weight
+    state: list[Term]
+    carried: list[Term]
+    measured: list[Term]  # the values of which it took a `norm`
+    factoring: list[Term]  # what it gave `factored`
+
+
+class _Requests:
+    """The functions through which one run of a built-in formula asks for reductions."""
+
+    def __init__(self, formula: Formula) -> None:
+        self._formula = formula
+        self.measured: list[Any] = []
+        self.factoring: list[Any] = []
+
+    def norm(self, x: Any) -> Term:
+        self.measured.append(x)
+        return np.sqrt(self._formula.input(f"squares {len(self.measured) - 1}", False))
+
+    def factored(self, beta: Any, least_mean: Any) -> Term:
+        self.factoring = [beta, least_mean]
+        return self._formula.input("g2", True)
+
+
+def _inputs(formula: Formula, rule: Rule) -> dict[str, Any]:
+    """What a function may take by name."""
 
     def stand_in(name: str, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(stand_in(f"{name}[{i}]", x) for i, x in enumerate(value))
         return value if isinstance(value, bool | str) else formula.input(f"option {name}", False)
 
+    def project(weight: Any) -> Any:
+        ends = (formula.input(end, False) for end in ("lowest", "highest"))
+        return formula.apply(np.clip, weight, *ends) if rule.bounds else weight
+
     options = {name: stand_in(name, value) for name, value in rule.hyperparameters.items()}
-    inputs = {x: formula.input(x, varies=x == "g2") for x in ("g2", "t", "mu_product")}
-    named = {**inputs, "o": SimpleNamespace(**options), **options}
+    inputs = {x: formula.input(x, varies=x == "g2") for x in ("g2", "t", "size")}
+    for i, (name, first) in enumerate(rule.carried.items()):
+        inputs[name] = formula.apply(
+            np.where, inputs["t"] > 1, formula.input(f"carried {i}", False), first
+        )
+    return {**inputs, "project": project, "o": SimpleNamespace(**options), **options}
+
+
+def _formula(function: FunctionType, rule: Rule) -> Traced:
+    formula, declared, slots = Formula(), rule.declared_states, itertools.count()
     element = [formula.input(x, True) for x in ("w", "g")] + [
         None if x.when is False else formula.input(f"state {next(slots)}", True) for x in declared
     ]
-    taken = {x: named[x] for x in list(inspect.signature(function).parameters)[len(element) :]}
-    outputs = ["the step", *(x.name for x in declared), *["mu_product"] * rule.keeps_product]
-    unused = {1 + i for i, state in enumerate(declared) if state.when is False}
+    inputs, taken = _inputs(formula, rule), list(inspect.signature(function).parameters)
+    outputs = ["the step", *(x.name for x in declared), *rule.carried]
     traced, runs = _taking_terms(function), itertools.count(1)
 
-    def explore(assumed: dict[int, bool]) -> list[Term]:
+    def explore(assumed: dict[int, bool]) -> list[list[Term]]:
         if next(runs) >= 2 * MAX_PATHS:
             raise TypeError(f"there are over {MAX_PATHS} ways through it, or a loop on its values")
-        formula.assumed = assumed
+        formula.assumed, asked = assumed, _Requests(formula)
+        named = {"norm": asked.norm, "factored": asked.factored, **inputs}
         try:
-            results = as_results(traced(*element, **taken))
+            results = as_results(traced(*element, **{x: named[x] for x in taken[len(element) :]}))
             if len(results) != len(outputs):
                 raise TypeError(f"it must return {', '.join(outputs)}")
-            return [formula.number(x) for i, x in enumerate(results) if i not in unused]
+            state = [
+                x for x, own in zip(results[1:], declared, strict=False) if own.when is not False
+            ]
+            parts = (
+                results[:1],
+                state,
+                results[1 + len(declared) :],
+                asked.measured,
+                asked.factoring,
+            )
+            return [list(map(formula.number, part)) for part in parts]
         except Undecided as branch:
             condition = branch.args[0]
         yes = explore({**assumed, id(condition): True})
         no = explore({**assumed, id(condition): False})
-        return [formula.either(condition, a, b) for a, b in zip(yes, no, strict=True)]
+        either = partial(formula.either, condition)
+        return [list(map(either, a, b)) for a, b in zip(yes, no, strict=True)]
 
-    return explore({})
+    (result,), *others = explore({})
+    return Traced(result, *others)
 
 
-_formulas: dict[tuple[Any, ...], list[Term]] = {}
+_formulas: dict[tuple[Any, ...], Traced] = {}
 
 
-def formula_of(function: FunctionType, rule: Rule) -> list[Term]:
-    """What a rule's function returns under the rule's switches, without the unused state.
+def formula_of(function: FunctionType, rule: Rule) -> Traced:
+    """What a rule's function does under the rule's switches.
 
-    Its inputs are "w", "g", "g2", "t", "mu_product", "tiny", "state 0" and so on, and for each
-    number among the options one such as "option lr" or "option betas[0]".
+    Its inputs are "w", "g", "g2", "t", "tiny", "size", "lowest" and "highest"; "state 0",
+    "carried 0", "squares 0" and so on; and for each number among the options one such as
+    "option lr" or "option betas[0]".
     """
     key = type(rule), rule.switches
     if key not in _formulas:

@@ -15,12 +15,22 @@ from .holder import Holder
 
 T = TypeVar("T")
 
-CLOCK = np.dtype([("step", np.int64), ("mu_product", np.float64)])  # fastopt_clock
+CLOCK = np.dtype([("step", np.int64), ("carried", np.float64, 2)])  # fastopt_clock
 SCALAR_DTYPES = (np.float32, np.float64)
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "step": validation.count,
-    "mu_product": validation.finite,
-}
+STEP = -1  # in the place of an index into `carried`
+
+
+def clock_of(holder: Holder) -> tuple[int, list[float]]:
+    return holder.step, [*holder.carried.values(), 0.0, 0.0][:2]
+
+
+def place_of(holder: Holder, key: str) -> int:
+    """Where in its clock one of a holder's `counter_keys` lies."""
+    return STEP if key == "step" else list(holder.carried).index(key)
+
+
+def _column(clocks: np.ndarray, place: int) -> np.ndarray:
+    return clocks["step"] if place == STEP else clocks["carried"][:, place]
 
 
 class Counters:
@@ -28,13 +38,13 @@ class Counters:
 
     def __init__(self, holders: Sequence[Holder]) -> None:
         self._memory = memory_of(holders[0].weights)
-        self._start = np.array([(x.step, x.product) for x in holders], CLOCK)
+        self._start = np.array(list(map(clock_of, holders)), CLOCK)
         self.clocks: Any = self._start
         if self._memory is not HOST:
             self.clocks = self._memory.zeros((len(holders),), CLOCK)
             self._memory.put(self.clocks, ..., self._start)
         self._places = [
-            (index, key)
+            (index, place_of(holder, key))
             for index, holder in enumerate(holders)
             for key in dict.keys(holder.state)
             if key in holder.counter_keys
@@ -43,7 +53,7 @@ class Counters:
         self._mirror = None
         if self._places and glue and self._memory is HOST:
             # No Python runs between the glue's step and its count, and so no signal handler.
-            places = [(address(self.clocks) + i * CLOCK.itemsize, key) for i, key in self._places]
+            places = [(address(self.clocks) + i * CLOCK.itemsize, at) for i, at in self._places]
             self._mirror = glue.mirror(places)
             self.around = partial(glue.count_around, self._mirror)  # type: ignore[method-assign]
 
@@ -59,11 +69,12 @@ class Counters:
             return True
         clocks, loaded = on_host(self.clocks), []
         try:
-            for (index, key), source in zip(self._places, scalars, strict=True):
-                scalar = views.writable(source, key)
+            for (index, place), source in zip(self._places, scalars, strict=True):
+                scalar = views.writable(source, "a counter")
                 if scalar.shape or scalar.dtype not in SCALAR_DTYPES:
                     return False
-                clocks[key][index] = value = _CHECKS[key](key, on_host(scalar).item())
+                check = validation.count if place == STEP else validation.finite
+                _column(clocks, place)[index] = value = check("a counter", on_host(scalar).item())
                 loaded.append((scalar, value))
         except (TypeError, ValueError):
             return False
@@ -76,9 +87,9 @@ class Counters:
     def around(self, step: Callable[[], T]) -> T:
         """Take a step, and bring the scalars that were last loaded up to date."""
         result, clocks = step(), on_host(self.clocks)
-        for (index, key), (scalar, before) in zip(self._places, self._loaded, strict=True):
+        for (index, place), (scalar, before) in zip(self._places, self._loaded, strict=True):
             # Adding, and not overwriting, keeps the steps of other processes that share the count.
-            others = on_host(scalar).item() - before if key == "step" else 0
-            memory_of(scalar).put(scalar, ..., clocks[key][index] + others)
+            others = on_host(scalar).item() - before if place == STEP else 0
+            memory_of(scalar).put(scalar, ..., _column(clocks, place)[index] + others)
         self._loaded = []
         return result

@@ -38,13 +38,13 @@ class Holder:
         self, state: dict[str, Any], weights: Array, label: str, rule: Stateful, storage: Storage
     ) -> None:
         self.state, self.weights, self.label = state, weights, label
-        self.rule, self.storage = rule, storage
-        self.order = walking_order(rule, weights)
-        self.in_use = state_layout(rule, weights, storage)
+        self.rule, self.storage = rule.for_shape(weights.shape), storage
+        self.order = walking_order(self.rule, weights)
+        self.in_use = state_layout(self.rule, weights, storage)
 
     def check(self, found: Mapping[str, Any], loading: bool = False) -> None:
-        """`found` has arrays under the layout's names, and may have step, mu_product and
-        block_order. When `loading`, none of them becomes part of the state: they are copied."""
+        """`found` has arrays under the layout's names, and may have step, the rule's carried
+        numbers and block_order. When `loading`, none becomes part of the state: they are copied."""
         self.found, self.loading = dict(found), loading
         self._read_counters()
         self._found_order = order = tuple(found.get("block_order", self.order))
@@ -79,13 +79,15 @@ class Holder:
         # torch's SGD keeps no count: it has a buffer once it has taken a step.
         started = [state.name in found for state in self.rule.states if state.restarts_count]
         needed = ["step"] * any(x.name in found and not x.restarts_count for x in self.rule.states)
-        needed += ["mu_product"] * self.rule.keeps_product
+        needed += [*["step"] * ("row_var" in found), *self.rule.carried]
         self._refuse_lack([key for key in needed if self.loading and key not in found])
         has_buffer = any(x.restarts_count and x.name in found for x in self.rule.declared_states)
         step = validation.count(f"the step of {label}", found.get("step", int(has_buffer)))
         self.step = step if all(started) else 0
-        product = found.get("mu_product", 1.0) if self.rule.keeps_product else 0.0
-        self.product = validation.finite(f"mu_product of {label}", product)
+        self.carried = {
+            name: validation.finite(f"{name} of {label}", found.get(name, first))
+            for name, first in self.rule.carried.items()
+        }
 
     def _drop_outdated(self, name: str) -> None:
         """Code written for torch resizes a parameter with the moments, and knows of no others."""

@@ -1,7 +1,8 @@
 """Which arrays a parameter's state has, and how they start. Backends and checkpoints share this.
 
 Besides the rule's own arrays there may be `<name>_scale` (one per block of int8 state, in memory
-order), `history` (a window's earlier g², newest first), `low_bits` and `ema`.
+order), `history` (a window's earlier g², newest first), `row_var` and `col_var` (the factors of
+a matrix's mean g²), `low_bits` and `ema`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,7 @@ from fastopt.formats.dtypes import (
 from .declaration import State, Stateful
 
 FROM_WEIGHTS = ("low_bits", "ema")  # the arrays that belong to the weights, and not to the rule
+FACTORS = ("row_var", "col_var")
 
 
 class Storage(NamedTuple):
@@ -48,7 +50,7 @@ Layout = dict[str, ArraySpec]
 
 def walking_order(rule: Stateful, weights: Array) -> Order:
     """The order in which kernels visit a parameter's elements."""
-    return c_order(weights) if rule.walks_rows else memory_order(weights)
+    return c_order(weights) if rule.walks_rows or rule.is_factored else memory_order(weights)
 
 
 def bare_order(rule: Stateful, weights: Array, storage: Storage) -> Order:
@@ -77,6 +79,9 @@ def state_layout(rule: Stateful, weights: Array, storage: Storage) -> Layout:
     layout = layout_of(rule.states, weights, storage)
     if rule.history_length:
         layout["history"] = ArraySpec((rule.history_length, *shape), wide)
+    if rule.is_factored:
+        layout["row_var"] = ArraySpec((*shape[:-1], 1), wide)
+        layout["col_var"] = ArraySpec((*shape[:-2], 1, shape[-1]), wide)
     if storage.master_weights and weights.dtype.itemsize == 2:
         layout["low_bits"] = ArraySpec(shape, LOW_BITS)
     if storage.ema:
@@ -87,7 +92,7 @@ def state_layout(rule: Stateful, weights: Array, storage: Storage) -> Layout:
 def storage_of(rule: Stateful, state: Mapping[str, Array]) -> Storage:
     """The storage that a dict of arrays is evidently in."""
     dtypes = [state[declared.name].dtype for declared in rule.states if declared.name in state]
-    narrow = next((name for name, dtype in NARROW_STATE.items() if dtype in dtypes), None)
+    narrow = next((x for x in ("int8", "bfloat16") if NARROW_STATE[x] in dtypes), None)
     return Storage(narrow, "low_bits" in state, "ema" in state)
 
 
@@ -109,6 +114,7 @@ def init_state(
     rule: Stateful, param: Any, state_dtype: Any, master_weights: bool, ema: bool
 ) -> dict[str, Array]:
     weights = views.writable_floats(param, "param")
+    rule = rule.for_shape(weights.shape)
     storage = Storage(
         state_dtype_name("state_dtype", state_dtype),
         validation.flag("master_weights", master_weights),
@@ -118,4 +124,4 @@ def init_state(
     state = allocate(layout, weights, bare_order(rule, weights, storage))
     for name, array in state.items():
         start(array, layout[name], weights)
-    return {**state, "mu_product": np.ones(())} if rule.keeps_product else state
+    return state | {name: np.array(first) for name, first in rule.carried.items()}

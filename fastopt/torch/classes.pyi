@@ -9,7 +9,8 @@ from fastopt.rules import Rule
 from . import optimizer
 
 __all__ = ['Optimizer', 'SGD', 'Adagrad', 'RMSprop', 'Adadelta', 'AdaDec', 'Adam', 'AdamW',
-    'Adamax', 'NAdam', 'RAdam', 'Lion']
+    'Adamax', 'NAdam', 'RAdam', 'Lion', 'AdEMAMix', 'ASGD', 'Rprop', 'FTRL', 'ScheduleFreeAdamW',
+    'LAMB', 'LARS', 'StableAdamW', 'Adafactor']
 
 class Optimizer(optimizer.Optimizer):
     """Any rule, as a torch optimizer.
@@ -44,11 +45,13 @@ class SGD(Optimizer):
         lr: float | Tensor = 0.001, momentum: float = 0, dampening: float = 0,
         weight_decay: float | Tensor = 0, nesterov: bool = False, *, maximize: bool = False,
         foreach: bool | None = None, differentiable: bool = False, fused: bool | None = None,
-        decoupled_weight_decay: bool = False, momentum_form: str = 'sum', capturable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, momentum_form: str = 'sum',
+        capturable: bool = False, norm_group: Any = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class Adagrad(Optimizer):
@@ -65,12 +68,13 @@ class Adagrad(Optimizer):
         lr: float | Tensor = 0.01, lr_decay: float = 0, weight_decay: float = 0,
         initial_accumulator_value: float = 0, eps: float = 1e-10, foreach: bool | None = None, *,
         maximize: bool = False, differentiable: bool = False, fused: bool | None = None,
-        decoupled_weight_decay: bool = False, eps_inside_sqrt: bool = False, rowwise: bool = False,
-        capturable: bool = False, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
+        rowwise: bool = False, capturable: bool = False, norm_group: Any = None,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class RMSprop(Optimizer):
@@ -86,7 +90,8 @@ class RMSprop(Optimizer):
         lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float = 0,
         momentum: float = 0, centered: bool = False, capturable: bool = False,
         foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *,
-        decoupled_weight_decay: bool = False, eps_inside_sqrt: bool = False,
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
         fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
@@ -105,11 +110,11 @@ class Adadelta(Optimizer):
         lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float = 0,
         foreach: bool | None = None, *, capturable: bool = False, maximize: bool = False,
         differentiable: bool = False, decoupled_weight_decay: bool = False,
-        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class AdaDec(Optimizer):
@@ -122,12 +127,12 @@ class AdaDec(Optimizer):
         self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
         lr: float | Tensor = 0.01, gamma: float = 0.999, window: int = 1, eps: float = 1.0,
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = False,
-        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
-        differentiable: bool = False, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Adam(Optimizer):
@@ -136,7 +141,8 @@ class Adam(Optimizer):
         m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
         θ ← θ − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
-    `amsgrad` divides by the largest v so far.
+    `amsgrad` divides by the largest v so far. `rowwise` keeps one v for each index of the leading
+    axis, and feeds it that row's mean g².
 
     Kingma and Ba, 2015."""
     def __init__(
@@ -145,11 +151,13 @@ class Adam(Optimizer):
         eps: float = 1e-08, weight_decay: float = 0, amsgrad: bool = False, *,
         foreach: bool | None = None, maximize: bool = False, capturable: bool = False,
         differentiable: bool = False, fused: bool | None = None,
-        decoupled_weight_decay: bool = False, eps_inside_sqrt: bool = False, norm_group: Any = None,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
+        rowwise: bool = False, norm_group: Any = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class AdamW(Optimizer):
@@ -158,7 +166,7 @@ class AdamW(Optimizer):
         m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
         θ ← θ(1 − ηλ) − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
-    λ is `weight_decay`. `amsgrad` divides by the largest v so far.
+    λ is `weight_decay`. `amsgrad` and `rowwise` are as in Adam.
 
     Loshchilov and Hutter, 2019."""
     def __init__(
@@ -167,11 +175,13 @@ class AdamW(Optimizer):
         eps: float = 1e-08, weight_decay: float = 0.01, amsgrad: bool = False, *,
         maximize: bool = False, foreach: bool | None = None, capturable: bool = False,
         differentiable: bool = False, fused: bool | None = None,
-        decoupled_weight_decay: bool = True, eps_inside_sqrt: bool = False, norm_group: Any = None,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
+        rowwise: bool = False, norm_group: Any = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class Adamax(Optimizer):
@@ -185,9 +195,10 @@ class Adamax(Optimizer):
         lr: float | Tensor = 0.002, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08,
         weight_decay: float = 0, foreach: bool | None = None, *, maximize: bool = False,
         differentiable: bool = False, capturable: bool = False,
-        decoupled_weight_decay: bool = False, fused: bool | None = None, norm_group: Any = None,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -208,11 +219,11 @@ class NAdam(Optimizer):
         weight_decay: float = 0, momentum_decay: float = 0.004,
         decoupled_weight_decay: bool = False, *, foreach: bool | None = None,
         maximize: bool = False, capturable: bool = False, differentiable: bool = False,
-        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class RAdam(Optimizer):
@@ -229,11 +240,12 @@ class RAdam(Optimizer):
         lr: float | Tensor = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08,
         weight_decay: float = 0, decoupled_weight_decay: bool = False, *,
         foreach: bool | None = None, maximize: bool = False, capturable: bool = False,
-        differentiable: bool = False, fused: bool | None = None, norm_group: Any = None,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        differentiable: bool = False, bounds: tuple[float | None, float | None] | None = None,
+        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class Lion(Optimizer):
@@ -246,7 +258,207 @@ class Lion(Optimizer):
         self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
         lr: float | Tensor = 0.0001, betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class AdEMAMix(Optimizer):
+    """Adam plus a slow average of the gradient, for long runs. Its weight decay is decoupled.
+
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²      q ← β₃q + (1 − β₃)g
+        θ ← θ(1 − ηλ) − η (m / (1 − β₁ᵗ) + αq) / (√(v / (1 − β₂ᵗ)) + ε)
+
+    Over `warmup_steps`, α rises from 0, and the slow average's half-life from that of m.
+
+    Pagliardini, Ablin and Grangier, 2024."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.001, betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0, eps: float = 1e-08, weight_decay: float = 0.0, warmup_steps: int = 0, *,
+        maximize: bool = False, decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class ASGD(Optimizer):
+    """Gradient descent at a falling rate, with an average of the weights from step t₀ on.
+
+        θ ← θ(1 − lambd ηₜ) − ηₜg      a ← a + μₜ(θ − a)
+        ηₜ₊₁ = η / (1 + lambd ηt)^α      μₜ₊₁ = 1 / max(1, t − t₀)      η₁ = η      μ₁ = 1
+
+    `averaged()` puts a in the weights.
+
+    Polyak and Juditsky, 1992."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.01, lambd: float = 0.0001, alpha: float = 0.75,
+        t0: float = 1000000.0, weight_decay: float = 0, foreach: bool | None = None,
+        maximize: bool = False, differentiable: bool = False, capturable: bool = False, *,
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class Rprop(Optimizer):
+    """Steps by each gradient's sign, for full-batch training.
+
+        θ ← θ − s sign(g)
+
+    s starts at η and stays within `step_sizes`. It grows by etas[1] while g keeps its sign. When g
+    turns, s shrinks by etas[0] and the weight rests for that step.
+
+    Riedmiller and Braun, 1993."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.01, etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-06, 50), *, capturable: bool = False,
+        foreach: bool | None = None, maximize: bool = False, differentiable: bool = False,
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
+        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
+    ) -> None: ...
+
+class FTRL(Optimizer):
+    """Adagrad with exact L1 and L2 penalties, which leave many weights at zero.
+
+        n ← n + g²      D = β + √n      y = θD − η(u + g)
+        θ ← sign(y) max(|y| − ηλ₁, 0) / (D + ηλ₂)      u ← −clip(y / η, ±λ₁) − λ₂θ
+
+    From zero weights at a constant rate this is FTRL-Proximal, whose z is u − θD / η. Unlike that,
+    it keeps starting weights and follows any schedule.
+
+    McMahan et al., 2013."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.1, beta: float = 1.0, l1: float = 0.0, l2: float = 0.0, *,
+        maximize: bool = False, decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, norm_group: Any = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
+    ) -> None: ...
+
+class ScheduleFreeAdamW(Optimizer):
+    """Averages its iterates z in the place of a decaying schedule.
+
+        v ← β₂v + (1 − β₂)g²      u = g / (√(v / (1 − β₂ᵗ)) + ε) + λθ      η′ = η min(1, t / warmup)
+        θ ← (1 − c)θ + cz − η′(1 − β₁(1 − c))u      z ← z − η′u
+
+    c is this step's share of the sum of (largest η′ so far)². Gradients are taken at θ, but the
+    weights to evaluate are (θ − (1 − β₁)z) / β₁, which `averaged()` puts in place.
+
+    Defazio et al., 2024."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.0025, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08,
+        weight_decay: float = 0.0, warmup_steps: int = 0, *, maximize: bool = False,
+        decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class LAMB(Optimizer):
+    """Adam's direction, at a length that follows each tensor's own. It is for large batches.
+
+        u = m̂ / (√v̂ + ε) + λθ      θ ← θ − η (‖θ‖ / ‖u‖) u
+
+    m̂ and v̂ are Adam's corrected moments. The ratio is 1 if either norm is 0.
+
+    You et al., 2020."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-06,
+        weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class LARS(Optimizer):
+    """Momentum on a gradient that is scaled to each tensor's length. It is for large batches.
+
+        ρ = τ‖θ‖ / (‖g‖ + λ‖θ‖ + ε)      m ← μm + ρ(g + λθ)      θ ← θ − ηm
+
+    τ is `trust_coefficient` and μ is `momentum`. ρ is 1 if either norm is 0.
+
+    You, Gitman and Ginsburg, 2017."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 1.0, momentum: float = 0.9, weight_decay: float = 0.0,
+        trust_coefficient: float = 0.001, eps: float = 1e-08, *, maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class StableAdamW(Optimizer):
+    """AdamW that slows down while a tensor's v is out of date. It takes the place of clipping.
+
+        η′ = η / max(1, √mean(g² / max(v̂, ε²)))      θ ← θ(1 − η′λ) − η′m̂ / (√v̂ + ε)
+
+    m̂ and v̂ are Adam's corrected moments.
+
+    Wortsman et al., 2023."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.001, betas: tuple[float, float] = (0.9, 0.99), eps: float = 1e-06,
+        weight_decay: float = 0.01, *, maximize: bool = False, decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class Adafactor(Optimizer):
+    """Keeps a matrix's second moment as one number for each row and one for each column.
+
+        β = 1 − t^beta2_decay      R ← βR + (1 − β) rowmean(g²)      C ← βC + (1 − β) colmean(g²)
+        U = g / max(√(RC / max(mean R, ε₁)), ε₁)      α = max(ε₂, rms θ) min(η, 1 / √t)
+        θ ← θ(1 − ηλ) − αU / max(1, rms(U) / d)
+
+    Matrices are the last two axes, and a vector keeps a plain average of g². ε₁ = None is the
+    arithmetic's own epsilon. `scale_parameter=False` drops α's first factor, and
+    `relative_step=False` makes its second η.
+
+    Shazeer and Stern, 2018."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.01, beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float = 0.0,
+        *, foreach: bool | None = None, maximize: bool = False, decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, relative_step: bool = True,
+        scale_parameter: bool = True, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, norm_group: Any = None, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,

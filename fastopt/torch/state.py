@@ -16,9 +16,9 @@ from fastopt.arrays.memory import Array
 from fastopt.formats.dtypes import INT8_CODES
 from fastopt.formats.int8 import block_count, scale_name
 from fastopt.optim.groups import GroupOptions
-from fastopt.state.counters import CLOCK, Counters
+from fastopt.state.counters import CLOCK, STEP, Counters, clock_of, place_of
 from fastopt.state.holder import Holder
-from fastopt.state.layout import FROM_WEIGHTS, ArraySpec
+from fastopt.state.layout import FACTORS, FROM_WEIGHTS, ArraySpec
 
 from . import sharding, tensors
 
@@ -50,9 +50,9 @@ class TensorHolder(Holder):
             state, tensors.weights_of(param, label), label, options.rule, options.storage
         )
         self._param, self._blocks = param, block_count(self.weights.size)
-        self.counter_keys = ("step", "mu_product")[: 1 + self.rule.keeps_product]
+        self.counter_keys = ("step", *self.rule.carried)
         self._tensors: dict[str, Tensor] = {}  # by name: as found, and then as made
-        self._our_keys = {"block_order", "history", *FROM_WEIGHTS}
+        self._our_keys = {"block_order", "history", *FACTORS, *FROM_WEIGHTS}
         for name, *_ in self.rule.declared_states:
             self._our_keys |= {name, codes_key(name), scale_name(name)}
 
@@ -143,7 +143,7 @@ class TensorHolder(Holder):
         new: dict[str, Any] = {self.key_of(name): self._tensors[name] for name in self.arrays}
         if any(spec.dtype == INT8_CODES for spec in self.layout.values()):
             new["block_order"] = tensors.packed_order(self.order)
-        for key, value in zip(self.counter_keys, (self.step, self.product), strict=False):
+        for key, value in {"step": self.step, **self.carried}.items():
             count: Any = None if self.loading else self.state.get(key)
             is_usable = type(count) is Tensor and count.dtype in _COUNTER_DTYPES and not count.ndim
             if not (is_usable and count.device in (tensors.CPU, self._param.device)):
@@ -176,19 +176,19 @@ class DeviceCounters(Counters):
     """On a GPU the counts become views of one tensor there, so that the host need not wait."""
 
     def __init__(self, holders: Sequence[Any]) -> None:
-        keys, device = holders[0].counter_keys, f"cuda:{holders[0].weights.memory.ordinal}"
-        words = torch.zeros(2 * len(holders), dtype=torch.int64, device=device)
-        self.clocks = views.writable(words, "the clocks").view(CLOCK)
-        fields = {"step": words[::2], "mu_product": words.view(torch.float64)[1::2]}
-        self._pairs = []
-        for key in keys:
-            values = [x.step if key == "step" else x.product for x in holders]
-            counts = torch.tensor(values, dtype=torch.float64, device=device)
-            self._pairs.append((counts, fields[key]))
-            for holder, count in zip(holders, counts, strict=True):
-                holder.state[key] = count
+        device = f"cuda:{holders[0].weights.memory.ordinal}"
+        words = torch.zeros(len(holders), CLOCK.itemsize // 8, dtype=torch.int64, device=device)
+        self.clocks = views.writable(words.view(-1), "the clocks").view(CLOCK)
+        values = [(step, *carried) for step, carried in map(clock_of, holders)]
+        counts = torch.tensor(values, dtype=torch.float64, device=device)
+        self._pairs = [(counts[:, 0], words[:, 0])]
+        if any(holder.carried for holder in holders):
+            self._pairs.append((counts[:, 1:], words.view(torch.float64)[:, 1:]))
+        for holder, own in zip(holders, counts, strict=True):
+            for key in holder.counter_keys:
+                holder.state[key] = own[place_of(holder, key) - STEP]
         self._addresses = [
-            x.state[key].data_ptr() for x in holders for key in x.state if key in keys
+            x.state[key].data_ptr() for x in holders for key in x.state if key in x.counter_keys
         ]
 
     def load(self, scalars: list[Any]) -> bool:

@@ -83,7 +83,7 @@ def _refuse_other_rules(saved: StateDict, rule: Rule) -> None:
 
     def keys_of(rule: Rule) -> set[str]:
         names = [state.name for state in rule.declared_states]
-        return {*names, *map(codes_key, names), *["mu_product"] * rule.keeps_product}
+        return {*names, *map(codes_key, names), *rule.carried}
 
     arrays = {key for other in BUILTIN for key in keys_of(other())} - keys_of(rule)
     for own in saved["state"].values():

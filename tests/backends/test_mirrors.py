@@ -11,13 +11,15 @@ from commands import ROOT
 from table import FORMATS, PLAIN, VARIANTS, each, normal
 
 from fastopt import rules
-from fastopt.arrays.memory import address
+from fastopt.arrays.memory import HOST, address
 from fastopt.backends.c import ffi, lib
 from fastopt.backends.spans import CLOCK, RULE, Group
+from fastopt.backends.sums import matrices_of, new_sums
 from fastopt.backends.table import PARAM
 from fastopt.formats import dtypes as formats
 from fastopt.formats.int8 import scale_name
 from fastopt.rules.base import MAX_SLOTS, MAX_WINDOW
+from fastopt.state.layout import FACTORS
 
 
 def dtype_of(ctype):
@@ -46,7 +48,7 @@ def test_the_abi_has_not_moved():
     """New fields take the place of reserved ones. Anything else needs a new ABI version."""
     structs = ("rule", "clock", "param", "storage", "options", "result")
     sizes = [ffi.sizeof(f"fastopt_{name}") for name in structs]
-    assert (lib.fastopt_abi_version(), sizes) == (1, [192, 16, 200, 24, 104, 40])
+    assert (lib.fastopt_abi_version(), sizes) == (2, [208, 24, 264, 24, 104, 40])
 
 
 def test_constants():
@@ -86,7 +88,7 @@ def test_each_number_has_the_same_place_and_ranges(rule):
     param, size = ffi.new("fastopt_param *"), ffi.new("size_t *")
     for name, default in rule.scalars.items():
         option, _, index = name.removesuffix("]").partition("[")
-        c_name = f"beta{int(index) + 1}" if option == "betas" else name
+        c_name = f"{re.sub('(?<!ep)s$', '', option)}{int(index) + 1}" if index else name
         values = {float: (-2.0, -1.0, -0.5, -4e-21, 0.0, 0.5, 1.0, 2.0, np.inf), int: (0, 1, 2000)}
         for value in values.get(type(default), ()):
             edit = {option: value}
@@ -109,14 +111,15 @@ TIE = replace(PLAIN["Adagrad"], initial_accumulator_value=1 + 2**-8)
 
 @each("rule", {**VARIANTS, "Adagrad-tie": TIE})
 def test_fresh_state(rule):
-    group = Group(rule, ema_decay=0.9)
+    group, rule = Group(rule, ema_decay=0.9), rule.for_shape((7, 19))
     for weight_dtype, _, options in FORMATS.values():
         weights = normal((7, 19), weight_dtype)
         expected = rule.init(weights, ema=True, **options)
-        expected.pop("mu_product", None)
+        expected = {name: x for name, x in expected.items() if name not in rule.carried}
 
         param = ffi.new("fastopt_param *", {"size": weights.size, "row_width": 19})
         param.rule = as_c("fastopt_rule *", group.record)
+        param.matrices, param.matrix_rows, param.matrix_columns = matrices_of(rule, weights.shape)
         param.weights = as_c("void *", weights)
         param.weight_dtype = formats.DTYPE_CODES[weights.dtype]
         narrow = formats.NARROW_STATE.get(options.get("state_dtype"), formats.FLOAT32)
@@ -127,10 +130,14 @@ def test_fresh_state(rule):
         memory = np.full(size[0], 0xFF, np.uint8)
         assert lib.fastopt_state_init(param, storage, as_c("void *", memory)) == lib.FASTOPT_OK
 
-        pointers = {name: getattr(param, name) for name in ("history", "low_bits", "ema")}
+        pointers = {name: getattr(param, name) for name in ("history", "low_bits", "ema", *FACTORS)}
         for slot, state in enumerate(rule.states):
             assert param.state_dtype[slot] == formats.DTYPE_CODES[expected[state.name].dtype]
             pointers |= {state.name: param.state[slot], scale_name(state.name): param.scales[slot]}
+        if rule.sums_tensor:  # which come last, and are padded as every array is
+            length = new_sums(rule, weights.shape, HOST).nbytes
+            start = int(ffi.cast("intptr_t", param.sums)) - address(memory)
+            assert size[0] - start == (length + 127) // 64 * 64
         assert sum(map(bool, param.state)) == len(rule.states)
         assert {name for name, pointer in pointers.items() if pointer} == set(expected)
         for name, array in expected.items():

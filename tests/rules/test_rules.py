@@ -19,7 +19,8 @@ from table import (
 import fastopt
 from fastopt import rules
 
-OURS_ONLY = {"momentum_form": "sum", "eps_inside_sqrt": False, "rowwise": False}
+OURS_ONLY = {"momentum_form": "sum", "eps_inside_sqrt": False, "rowwise": False, "bounds": None}
+OURS_ONLY |= {"relative_step": True, "scale_parameter": True}
 IN_TORCH = {
     name: rule
     for name, rule in VARIANTS.items()
@@ -39,15 +40,14 @@ def float64_torch():
 @each_backend
 @each("rule", IN_TORCH)
 def test_follows_torch_for_100_steps(rule, backend, float64_torch):
-    weights = normal(67, np.float64)
+    weights = normal((3, 23), np.float64)
     tensor = torch.tensor(weights)
-    arguments = {k: v for k, v in rule.hyperparameters.items() if k not in OURS_ONLY}
-    if rule.name not in ("Adam", "NAdam", "RAdam"):
-        del arguments["decoupled_weight_decay"]
+    taken = inspect.signature(getattr(torch.optim, rule.name)).parameters
+    arguments = {k: v for k, v in rule.hyperparameters.items() if k in taken}
     theirs = getattr(torch.optim, rule.name)([tensor], **arguments)
     ours = fastopt.Optimizer(weights, rule, backend=backend)
     for step in range(100):
-        grad = normal(67, np.float64, seed=step + 1)
+        grad = normal((3, 23), np.float64, seed=step + 1)
         tensor.grad = torch.tensor(grad)
         theirs.step()
         ours.step(grad)

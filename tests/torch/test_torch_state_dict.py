@@ -173,7 +173,7 @@ def test_a_count_that_the_group_keeps_is_taken_and_none_at_all_is_refused():
 
 
 # These keep the same arrays with the same meaning, so their state passes between them.
-SAME_STATE = {"Adam", "AdamW", "RAdam"}
+SAME_STATE = {"LAMB", "StableAdamW", "Adam", "AdamW", "RAdam"}
 
 
 @pytest.mark.parametrize("source", [rule.__name__ for rule in fastopt.rules.BUILTIN])

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt.backends.spans import Span
+from fastopt.backends.sums import BAND_ROWS, CHUNK, SUM_COLUMNS, SUM_TENSORS, matrices_of
 from fastopt.formats.dtypes import INT8_CODES
 
+from . import sums
 from .device import DeviceArray, DeviceMemory
 from .measure import Measured, measure_kernel
 from .records import NUMBER
@@ -77,6 +79,10 @@ def _blocks(kind: Any, extents: list[_Extent], driver: Any) -> np.ndarray:
         packs = int(np.clip(-(-sizes.sum() // (enough * tile)), 1, sharing.most_packs))
         share = tile << (packs - 1).bit_length()
         shares, counts = np.full(len(extents), share), np.maximum(-(-sizes // share), 1)
+    return _entries(indices, counts, shares)
+
+
+def _entries(indices: np.ndarray, counts: np.ndarray, shares: np.ndarray) -> np.ndarray:
     firsts = np.cumsum(counts) - counts
     blocks = np.repeat(np.stack([indices, -firsts, counts, shares], 1), counts, 0)
     blocks[:, NUMBER] += np.arange(len(blocks))
@@ -99,3 +105,30 @@ def planner(kinds: Any, spans: Sequence[Span], memory: DeviceMemory) -> Callable
         return Launch(kernel, len(blocks), blocks.address, blocks)
 
     return lambda: [launch(*item) for item in by_kind.items()]
+
+
+def summing(spans: Sequence[Span], memory: DeviceMemory) -> list[tuple[int, int, Launch]]:
+    """The launches that come before the update, in order, each with its phase and its stage."""
+    queue, threads = memory.queue, memory.queue.driver.threads
+    by_kind: dict[Kind, list[tuple[int, ...]]] = defaultdict(list)
+    for index, span in enumerate(spans):
+        if span.sums is not None:
+            by_kind[Kind.of(span)].append(
+                (index, span.weights.size, *matrices_of(span.rule, span.shape))
+            )
+    launches = []
+    for kind, extents in by_kind.items():
+        build = partial(sums.sums_kernel, kind, threads)
+        kernel = queue.kernel(("sums", kind), f"sums_{kind.name}", build, True)
+        indices, sizes, matrices, rows, columns = np.array(extents, np.int64).T
+        one = np.ones_like(sizes)
+        stages = [
+            (SUM_COLUMNS, sums.BANDS, matrices * -(-rows // BAND_ROWS)),
+            (SUM_COLUMNS, sums.COLUMNS, -(-matrices * columns // threads)),
+            (SUM_TENSORS, sums.FACTORS, one),
+        ] * kind.is_factored
+        stages += [(SUM_TENSORS, sums.CHUNKS, -(-sizes // CHUNK)), (SUM_TENSORS, sums.TOTALS, one)]
+        for phase, stage, counts in stages:
+            blocks = memory.upload(_entries(indices, np.maximum(counts, 1), one))
+            launches.append((phase, stage, Launch(kernel, len(blocks), blocks.address, blocks)))
+    return launches

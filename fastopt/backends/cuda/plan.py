@@ -13,13 +13,14 @@ from fastopt.backends.numba.element import verdict
 from fastopt.backends.numba.records import set_options
 from fastopt.backends.plan import PendingOutcome
 from fastopt.backends.spans import Extras, Outcome, Span
+from fastopt.backends.sums import UPDATE, WHOLE_STEP
 from fastopt.formats.dtypes import FLOAT64
 from fastopt.system.extension import glue
 
 from .device import DeviceArray
 from .device.memory import streams_of
 from .device.queue import Transfer
-from .launches import Launch, planner
+from .launches import Launch, planner, summing
 from .measure import Measured
 from .rebind import Rebinder
 from .records import LAST_RANK, RANK_BITS, STATUS
@@ -52,12 +53,14 @@ class Plan(plan.Plan):
         with memory.queue.on(self._streams):
             self._table = Table(spans, memory)
             self._updating = planner(Kind, spans, memory)() if self._is_step else []
+            self._summing = summing(spans, memory)
             self._status = memory.zeros((1,), STATUS)
             self._tickets = memory.zeros((len(spans),), np.dtype(np.int64))
         self._status_address = self._status.address
         self._plan_measuring = planner(Measured, spans, memory)
         self._measuring: list[Launch] = []
         self._referents = counter, [span.clock for span in spans]
+        self.sums = [span.sums for span in spans]
         header = self._table.header
         header["status"], header["tickets"] = self._status_address, self._tickets.address
         header["counter"] = counter.address
@@ -89,7 +92,11 @@ class Plan(plan.Plan):
             for kernel, count, blocks, _ in self._measuring if measures else ():
                 launch(kernel, count, (table.address, blocks, slot), stream)
                 slot += count
-            for number, (kernel, count, blocks, _) in enumerate(self._updating):
+            for phase, stage, (kernel, count, blocks, _) in self._summing:
+                if self.extras.phase in (WHOLE_STEP, phase):
+                    launch(kernel, count, (table.address, blocks, stage), stream)
+            updating = self._updating if self.extras.phase in (WHOLE_STEP, UPDATE) else ()
+            for number, (kernel, count, blocks, _) in enumerate(updating):
                 launch(kernel, count, (table.address, blocks, self._serial, number == 0), stream)
             if self._borrowed:
                 queue.keep(tuple(self._borrowed))

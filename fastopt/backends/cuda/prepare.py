@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt.backends import spans
 from fastopt.backends.numba import formats
-from fastopt.backends.numba.element import Element, verdict
+from fastopt.backends.numba.element import NO_TOTALS, Element, verdict
 from fastopt.backends.numba.formats import even_noise, noise_key, state_phase, weight_phase
 from fastopt.backends.numba.primitives import record, scalar, sqrt
 from fastopt.formats.dtypes import MAX_STATES
@@ -25,6 +25,7 @@ FACTS = STATE_PHASE + MAX_STATES
 NOTHING, ZERO_ONLY, UPDATE = range(3)
 
 _load_integer, _store_integer = access(np.dtype(np.int64))[2:]
+_load_total = access(np.dtype(np.float64)).load_one
 
 
 @scalar
@@ -82,9 +83,12 @@ def _is_last_reader(header: int, entry: int) -> bool:
 
 
 @cache
-def preparer(element: Element, limit: float) -> Callable[..., None]:
-    """The constants that it leaves are the element's, and then the average's rate and noise."""
-    prepare_rule, product_after = element.prepare, element.product_after
+def preparer(element: Element, limits: tuple[float, ...], updates: bool) -> Callable[..., None]:
+    """The constants that it leaves are the element's, and then the average's rate and noise.
+
+    Only a kernel that `updates` has the tensor's totals, and counts the step.
+    """
+    prepare_rule, advance = element.prepare, element.advance
     count = element.constant_count
 
     @scalar
@@ -99,14 +103,15 @@ def preparer(element: Element, limit: float) -> Callable[..., None]:
         facts[ACTION] = UPDATE if apply else ZERO_ONLY
         clock = record(word(span, records.CLOCK), spans.CLOCK)
         rule = record(word(span, records.RULE), spans.RULE)
-        steps, product = clock["step"], clock["mu_product"]
-        prepare_rule(constants, rule, steps, product, factor, h["max_grad_value"], limit)
+        steps, sums, totals = clock["step"], word(span, records.SPAN_SUMS), NO_TOTALS
+        if updates and sums:
+            totals = _load_total(sums, 0), _load_total(sums, 1), _load_total(sums, 2)
+        prepare_rule(constants, rule, clock, factor, h["max_grad_value"], limits, totals)
         key = noise_key(h["seed"], word(span, records.ID))
         constants[count] = 1 - rule["ema_decay"]
         constants[count + 1] = formats.average_noise(key, steps + 1)
         _note_facts(key, span, steps + 1, facts)
-        if apply and _is_last_reader(header, entry):
-            product = product_after(rule, steps + 1.0, product)
-            clock["step"], clock["mu_product"] = steps + 1, product
+        if updates and apply and _is_last_reader(header, entry):
+            advance(rule, clock)
 
     return prepare

@@ -14,6 +14,7 @@ from fastopt.formats.dtypes import BLOCK, MAX_STATES
 
 from . import prepare, records, storage
 from .access import Place, access, word
+from .estimates import estimates
 from .gradients import Sources, gradient, place_in_row, sparse_row, team_of_thread
 from .packs import Pack, each, fold
 from .prepare import ACTION, ALIGNED, NOTHING, STATE_PHASE, UPDATE, WEIGHT_PHASE
@@ -27,7 +28,7 @@ class Kind(Form):
     @classmethod
     def of(cls, span: Span) -> Self:
         form = super().of(span)
-        return form._replace(code=element_of(span.group.rule, form.real))
+        return form._replace(code=element_of(span.rule, form.real))
 
     @property
     def walks_rows(self) -> bool:
@@ -45,12 +46,17 @@ class Kind(Form):
         copy = [] if self.copy is None else ["copy", self.copy.name]
         parts = self.code.name, self.weights.name, self.grad.name, *states, *copy
         extras = "_ema" * self.has_ema + "_low_bits" * self.has_low_bits
-        loop = "_rows" * self.is_sparse + "_means" * self.by_row + f"_{self.planes}"
+        loop = (
+            "_rows" * self.is_sparse
+            + "_means" * self.by_row
+            + "_factored" * self.is_factored
+            + f"_{self.planes}"
+        )
         return "_".join(parts) + extras + loop
 
 
 @scalar
-def _conditioned(k: Any, g: Pack, w: Pack) -> Pack:
+def conditioned_pack(k: Any, g: Pack, w: Pack) -> Pack:
     if element.clips_or_decays(k):
         return each(condition, (k, g, w, True, True))
     return each(condition, (k, g, w, False, False))
@@ -67,7 +73,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
     write_copy = storage.floats(real if kind.copy is None else kind.copy, real, width).write
     read_gradient = gradient(kind.grad, kind.is_sparse, real, width).read
     zeros, only_present, _ = storage.lanes(real, width)
-    real_size = real.itemsize
+    real_size, is_factored, read_estimates = real.itemsize, kind.is_factored, estimates(real, width)
 
     @scalar
     def update_pack(
@@ -82,8 +88,10 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
         state = read0(span, place), read1(span, place), read2(span, place), read3(span, place)
         ema = read_wide(word(span, EMA), place) if has_ema else zeros
         if conditioned:
-            g = _conditioned(k, g, w)
+            g = conditioned_pack(k, g, w)
         square = g2 = each(operator.mul, (g, g))
+        if is_factored:
+            g2 = read_estimates(span, place)
         if by_row:
             g2 = each(operator.add, (zeros, of_row[0]))
             state = each(by_slot, (row_slots, of_row[1], state))
@@ -182,7 +190,7 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
                     place = place_in_row(row, column, row_width, width, aligned)
                     g = read_gradient(span, place, row, sources)
                     if step[1]:
-                        g = _conditioned(step[0], g, read_weights(span, place))
+                        g = conditioned_pack(step[0], g, read_weights(span, place))
                     mean += fold(operator.add, each(operator.mul, (g, g)))
                 mean = team_sum(mean, team) / like(mean, row_width)
             for column in range(lane * width, row_width, team * width):
@@ -201,7 +209,7 @@ def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
 
 
 def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
-    prepare_block = prepare.preparer(kind.code, kind.limit)
+    prepare_block = prepare.preparer(kind.code, kind.limits, updates=True)
     loop = (_row_loop if kind.walks_rows else _dense_loop)(kind, threads)
     count = kind.code.constant_count
     shared_constants = shared_array(count + 2, kind.real)

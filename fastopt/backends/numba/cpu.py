@@ -15,7 +15,7 @@ from fastopt.backends.table import TablePlan
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
 from fastopt.rules import Rule
 
-from . import helpers, loops, records, runs, step, storage, tasks
+from . import helpers, loops, records, runs, step, storage, sums, tasks
 from .compiler import PROCESSOR, kernel
 from .element import element_of
 from .formats import even_noise, hashed_noise
@@ -56,8 +56,12 @@ def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioni
     stages["prepare"] = loops.preparation(element, real)
     # A reduction of g² needs the gradient conditioned first, in a stage of its own.
     fused = Conditioning() if rule.reductions else conditioning
+    if rule.sums_tensor:
+        stages["sum_elements"] = loops.measuring_loop(rule, real, fused)
+    for name, stage in sums.factor_stages(element, real).items() if rule.is_factored else ():
+        stages[name] = stage
     stages["loop"], stages["loop_conditions"] = loops.rule_loop(rule, real, fused), any(fused)
-    stages["advance"] = loops.product_advance(element) if rule.keeps_product else 0
+    stages["advance"] = loops.clock_advance(element) if rule.carried else 0
     stages["condition"], stages["add"] = loops.conditioner(real), loops.addition(real)
     stages["squares"] = loops.square_sum(real)
     stages["average"] = loops.averaging(real) if form.has_ema else 0
@@ -65,15 +69,16 @@ def _fill_updating(stages: Any, form: Form, rule: Rule, conditioning: Conditioni
     stages["by_row"], stages["planes"] = rule.walks_rows, rule.history_length
     stages["row_slots"] = element.row_slots
     stages["is_wide"] = not stages["decode"].any()
-    stages["limit"] = form.limit
+    stages["limits"] = form.limits
 
 
 def stages_for(form: Form, rule: Rule, extras: Extras | None) -> int:
     """The address of a STAGES that is never freed. With no extras it can only measure."""
     conditioning = extras and Conditioning(
-        scales=rule.maximize or extras.grad_scale is not None or extras.max_grad_norm is not None,
+        # A tensor whose sums show a bad gradient is scaled by NaN.
+        scales=bool(rule.maximize or rule.sums_tensor or extras.grad_scale or extras.max_grad_norm),
         clips=extras.max_grad_value is not None,
-        decays=rule.weight_decay != 0 and not rule.decoupled_weight_decay,
+        decays=rule.outer_decay == "l2",
     )
     if (form, conditioning) not in _stages:
         record, real = np.zeros(1, STAGES), wide_dtype(form.grad)
@@ -91,7 +96,7 @@ class Plan(TablePlan):
     def __init__(self, spans: Sequence[Span], counter: Array) -> None:
         super().__init__(spans, counter, SPAN)
         self._forms = list(map(Form.of, spans))
-        self._rules = {form: span.group.rule for form, span in zip(self._forms, spans, strict=True)}
+        self._rules = {form: span.rule for form, span in zip(self._forms, spans, strict=True)}
         self._tasks = np.empty((records.TASK_RECORDS + 1) * TASK_BYTES, np.uint8)
         self.job = np.zeros(1, JOB)
         self._job, self._job_at = self.job[0], address(self.job)
@@ -116,6 +121,9 @@ class Plan(TablePlan):
         self.table["stages"] = [found[form] for form in self._forms]
         needed: list[Any] = [tasks.run_pass, tasks.work, runs.measure]
         needed += [runs.update] * updating + [step.find_rows] * bool(self.table["sparse"].any())
+        rules = self._rules.values() if updating else ()
+        needed += [sums.sum_and_update, sums.sum_chunks] * any(x.sums_tensor for x in rules)
+        needed += [sums.sum_bands] * any(x.is_factored for x in rules)
         for function in needed:
             self._job[function.__name__] = kernel(function).address
         self._run = kernel(step.step).ctypes

@@ -1,11 +1,14 @@
-"""Turns a rule's formula, built in or of one's own, into three scalar functions.
+"""Turns a rule's formula, built in or of one's own, into scalar functions.
 
-prepare(r, t, product, tiny) -> k
+prepare(r, t, carried, tiny, bounds, totals) -> k
     What is the same for every element, such as `1 - beta**t`, in float64. r is the group's RULE
-    record, `product` the clock's, and `tiny` the smallest number that does not flush to zero.
+    record, `carried` the clock's, `tiny` the smallest number that does not flush to zero, and
+    `totals` the tensor's size and its two sums of squares.
 update(k, w, g, g2, state) -> (the formula's first result, state)
     The rest. It has no literals, and so keeps the weights' type. `state` has MAX_STATES values.
-product_after(r, t, product) -> the clock's product after step t
+measure(k, w, g, g2, state) -> the two values whose squares make up `totals`
+carried_after(r, t, carried) -> what the clock carries after step t
+factoring(r, t, tiny) -> what a factored rule gave `factored`
 """
 
 import hashlib
@@ -23,12 +26,13 @@ from fastopt.backends.spans import places
 from fastopt.formats.dtypes import MAX_STATES
 from fastopt.rules import Custom, Rule
 from fastopt.rules.terms import ELEMENTARY, Term, in_order
-from fastopt.rules.tracing import formula_of
+from fastopt.rules.tracing import Traced, formula_of
 
 from .primitives import like, scalar, select, sqrt
 from .rules import FORMULAS
 
 MAX_OWN_CONSTANTS = 58
+_FUNCTIONS = "prepare", "update", "measure", "carried_after", "factoring"
 
 _SPELLINGS: dict[Any, str] = {
     np.add: "{} + {}", np.subtract: "{} - {}", np.multiply: "{} * {}", np.divide: "{} / {}",
@@ -43,7 +47,9 @@ _SPELLINGS: dict[Any, str] = {
 _INPUTS = {
     **{name: name for name in ("w", "g", "g2", "t", "tiny")},
     **{f"state {i}": f"state[{i}]" for i in range(MAX_STATES)},
-    "mu_product": "select(t > 1, product, 1.0)",
+    **{f"carried {i}": f"carried[{i}]" for i in range(2)},
+    **{name: f"bounds[{i}]" for i, name in enumerate(("lowest", "highest"))},
+    **{name: f"totals[{i}]" for i, name in enumerate(("size", "squares 0", "squares 1"))},
 }
 
 
@@ -70,32 +76,41 @@ _VOCABULARY = {
 
 
 class _Source:
-    """The text of the three functions."""
+    """The text of the functions."""
 
-    def __init__(self, results: list[Term], rule: Rule) -> None:
+    def __init__(self, traced: Traced, rule: Rule) -> None:
         self._inputs = _INPUTS | {
             f"option {name}": f"r['slots'][{at}]" if isinstance(at, int) else f"like(t, r[{at!r}])"
             for name, at in places(rule).items()
         }
         self.constants = ["r['lr']"]  # never none, since Numba cannot slice to an empty tuple
-        terms, count = in_order(results), len(rule.states)
-        self._names = {id(term): f"x{i}" for i, term in enumerate(terms)}
-        first, *state = map(self._in_update, results[: 1 + count])
-        state += [f"state[{i}]" for i in range(count, MAX_STATES)]
-        product = results[1 + count :]
-        after = self._names[id(product[0])] if product else "product"
-        # `update` comes first, because writing it finds the constants.
+        results, measured = [traced.result, *traced.state], traced.measured
+        terms = in_order([*results, *measured])
+        everything = in_order([*terms, *traced.carried, *traced.factoring])
+        self._names = {id(term): f"x{i}" for i, term in enumerate(everything)}
+        first, *state = map(self._in_update, results)
+        state += [f"state[{i}]" for i in range(len(state), MAX_STATES)]
+        # The first two come first, because writing them finds the constants.
         self.text = f"""
 def update(k, w, g, g2, state):
-    {self._statements(term for term in terms if term.varies)}
+    {self._statements(term for term in in_order(results) if term.varies)}
     return {first}, ({", ".join(state)})
-def prepare(r, t, product, tiny):
+def measure(k, w, g, g2, state):
+    {self._statements(term for term in in_order(measured) if term.varies)}
+    return {self._pair(measured, "like(g, 0)")}
+def prepare(r, t, carried, tiny, bounds, totals):
     {self._statements(term for term in terms if not term.varies)}
     return ({", ".join(self.constants)},)
-def product_after(r, t, product):
-    {self._statements(in_order(product))}
-    return {after}
+def carried_after(r, t, carried):
+    {self._statements(in_order(traced.carried))}
+    return {self._pair(traced.carried, "0.0")}
+def factoring(r, t, tiny):
+    {self._statements(in_order(traced.factoring))}
+    return {self._pair(traced.factoring, "0.0")}
 """
+
+    def _pair(self, terms: list[Term], filler: str) -> str:
+        return ", ".join([*(self._names[id(term)] for term in terms), filler, filler][:2])
 
     def _statements(self, terms: Iterable[Term]) -> str:
         return "\n    ".join(f"{self._names[id(x)]} = {self._expression(x)}" for x in terms)
@@ -132,14 +147,14 @@ def _define(title: str, source: str, constant_count: int) -> ModuleType:
     module = ModuleType(__name__)
     vars(module).update(_VOCABULARY, name=name, constant_count=constant_count)
     exec(compile(source, f"<{name}>", "exec"), vars(module))
-    for function in (module.prepare, module.update, module.product_after):
+    for function in map(vars(module).__getitem__, _FUNCTIONS):
         function.__qualname__ = f"{function.__name__}_of_{name}"
         scalar(function)
     return module
 
 
 def scalar_rule(rule: Rule) -> ModuleType:
-    """The three functions under the rule's present switches, with a `name` and `constant_count`."""
+    """The functions under the rule's present switches, with a `name` and `constant_count`."""
     built_in = next((FORMULAS[kind] for kind in type(rule).__mro__ if kind in FORMULAS), None)
     function = type(rule).function if isinstance(rule, Custom) else built_in
     if function is None:

@@ -54,9 +54,10 @@ def _describe(spans: Sequence[Span], geometries: Sequence[Geometry], extras: Ext
             stride *= shape[axis]
         has_blocks = any(array.dtype == INT8_CODES for array in span.state.values())
         in_c_order = bool(order) and list(order) == sorted(order)
-        own["takes_rows"] = in_c_order and not has_blocks and "ema" not in span.state
+        needs_dense = has_blocks or "ema" in span.state or span.rule.needs_dense
+        own["takes_rows"] = in_c_order and not needs_dense
         forms = map(Form.of, with_each_gradient(span))
-        own["stages"] = [stages_for(form, span.group.rule, extras) for form in forms]
+        own["stages"] = [stages_for(form, span.rule, extras) for form in forms]
     return records
 
 

@@ -26,7 +26,8 @@ _COMPLAINTS = {
     _SHAPE: "has the wrong shape",
     _LAYOUT: "must be contiguous, in the same order as the weights",
     _SHARED: "shares memory with weights or state",
-    _NO_ROWS: "cannot be Rows, which need weights in C order, no int8 state and no average",
+    _NO_ROWS: "cannot be Rows: those need a rule that takes them, weights in C order, and neither "
+    "int8 state nor an average",
     _BAD_ROW: "has a row index outside the table",
 }
 

@@ -9,7 +9,7 @@ from fastopt.formats.dtypes import MAX_STATES
 from fastopt.rules import Rule
 
 from .compiler import kernel
-from .element import SHARED, Element, average, condition, element_of, needs_conditioning
+from .element import NO_TOTALS, SHARED, Element, average, condition, element_of, needs_conditioning
 from .native import add_in_any_order, inlined, pointer
 from .primitives import head, like, record, select
 from .records import CONSTANTS_AT, FRAME, JOB, ROW_STATE_AT, SPAN, STAGES, STATE, STREAM
@@ -56,7 +56,7 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
     conditions, (_, clips, decays) = any(conditioning), conditioning
     count, update, zero = element.constant_count, element.update, real.type(0)
     has0, has1, has2, has3 = (bool(element.element_slots >> i & 1) for i in range(MAX_STATES))
-    row_slots = element.row_slots
+    row_slots, in_scratch = element.row_slots, windowed or rule.is_factored
 
     def loop(frame: int, weights_at: int, grads_at: int, n: int) -> int:
         x, k = record(frame, FRAME), head(pointer(frame + CONSTANTS_AT, real), count)
@@ -75,7 +75,7 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
         any_held = False
         for i in range(n):
             g = condition(k, grads[i], weights[i], clips, decays) if conditions else grads[i]
-            g2 = row_mean if by_row else window[i] if windowed else g * g
+            g2 = row_mean if by_row else window[i] if in_scratch else g * g
             old = (
                 s0[i] if has0 else row[0],
                 s1[i] if has1 else row[1],
@@ -98,7 +98,12 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
             _shift_window(x, n, real)
         return any_held
 
-    features = {"by_row": by_row, "windowed": windowed, **conditioning._asdict()}
+    features = {
+        "by_row": by_row,
+        "windowed": windowed,
+        "in_scratch": in_scratch,
+        **conditioning._asdict(),
+    }
     return kernel(loop, element.name, *(name for name in features if features[name])).address
 
 
@@ -106,11 +111,13 @@ def preparation(element: Element, real: np.dtype) -> int:
     """The kernel fills the frame's constants for a parameter's next step."""
     prepare_constants = element.prepare
 
-    def prepare(frame: int, span: int, job_at: int) -> int:
+    def prepare(frame: int, span: int, job_at: int, totals_at: int) -> int:
         x, p, job = record(frame, FRAME), record(span, SPAN), record(job_at, JOB)
         r, k = record(p.rule, RULE), pointer(frame + CONSTANTS_AT, real)
         stages = record(x.stages, STAGES)
-        prepare_constants(k, r, x.step, x.mu_product, job.factor, job.max_grad_value, stages.limit)
+        totals = head(pointer(totals_at, np.float64), 3) if totals_at else NO_TOTALS
+        clock, limits = record(p.clock, CLOCK), head(stages.limits, 3)
+        prepare_constants(k, r, clock, job.factor, job.max_grad_value, limits, totals)
         x.conditioned = needs_conditioning(k) and not stages.loop_conditions
         x.ema_rate = 1 - r.ema_decay
         return 0
@@ -118,16 +125,46 @@ def preparation(element: Element, real: np.dtype) -> int:
     return kernel(prepare, element.name).address
 
 
-def product_advance(element: Element) -> int:
-    product_after = element.product_after
+def clock_advance(element: Element) -> int:
+    advance_clock = element.advance
 
     def advance(span: int) -> int:
         p = record(span, SPAN)
-        clock = record(p.clock, CLOCK)
-        clock.mu_product = product_after(record(p.rule, RULE), clock.step + 1.0, clock.mu_product)
+        advance_clock(record(p.rule, RULE), record(p.clock, CLOCK))
         return 0
 
     return kernel(advance, element.name).address
+
+
+def measuring_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
+    """The kernel adds the squares of what the rule measures to the frame's two sums."""
+    element, is_factored = element_of(rule, real), rule.is_factored
+    conditions, (_, clips, decays) = any(conditioning), conditioning
+    count, measure, zero = element.constant_count, element.measure, real.type(0)
+    has0, has1, has2, has3 = (bool(element.element_slots >> i & 1) for i in range(MAX_STATES))
+
+    def sum_elements(frame: int, weights_at: int, grads_at: int, n: int) -> int:
+        x, k = record(frame, FRAME), head(pointer(frame + CONSTANTS_AT, real), count)
+        weights, grads = pointer(weights_at, real), pointer(grads_at, real)
+        s0, s1 = _state_values(frame, 0, real), _state_values(frame, 1, real)
+        s2, s3 = _state_values(frame, 2, real), _state_values(frame, 3, real)
+        estimates, first, second = pointer(x.scratch, real), x.squares[0], x.squares[1]
+        for i in range(n):
+            g = condition(k, grads[i], weights[i], clips, decays) if conditions else grads[i]
+            state = (
+                s0[i] if has0 else zero,
+                s1[i] if has1 else zero,
+                s2[i] if has2 else zero,
+                s3[i] if has3 else zero,
+            )
+            a, b = measure(k, weights[i], g, estimates[i] if is_factored else g * g, state)
+            first = add_in_any_order(first, np.float64(a) * np.float64(a))
+            second = add_in_any_order(second, np.float64(b) * np.float64(b))
+        x.squares[0], x.squares[1] = first, second
+        return 0
+
+    features = (name for name, is_on in conditioning._asdict().items() if is_on)
+    return kernel(sum_elements, element.name, *features).address
 
 
 def conditioner(real: np.dtype) -> int:

@@ -31,7 +31,7 @@ def offset_of(dtype: np.dtype, field: str) -> int:
 
 # A step's options as in fastopt_options, for the CPU and CUDA. A bound of 0 is none.
 OPTIONS = words(
-    "needs_norm has_squared_norm skip_nonfinite zero_grads counted seed",
+    "needs_norm has_squared_norm skip_nonfinite zero_grads counted seed phase",
     "grad_scale max_grad_norm max_grad_value squared_norm norm_limit",
 )
 
@@ -39,6 +39,7 @@ OPTIONS = words(
 def set_options(options: Any, extras: Extras, all_float64: bool) -> None:
     options["needs_norm"], options["skip_nonfinite"] = extras.needs_norm, extras.skip_nonfinite
     options["zero_grads"], options["counted"] = extras.zero_grads, extras.counted
+    options["phase"] = extras.phase
     options["seed"] = (extras.seed + 2**63) % 2**64 - 2**63  # the same bits, signed
     options["grad_scale"] = extras.grad_scale or 1
     options["max_grad_norm"] = extras.max_grad_norm or 0
@@ -52,8 +53,10 @@ def set_options(options: Any, extras: Extras, all_float64: bool) -> None:
 # The code for one rule in one storage, as addresses. An array that needs no decoding has 0.
 STAGES = words(
     "prepare loop advance condition add squares average measure_decode measure_add measure_squares "
-    "loop_conditions state_count by_row row_slots planes real_size is_wide",
-    "limit",
+    "loop_conditions state_count by_row row_slots planes real_size is_wide "
+    "sum_elements sum_lines sum_columns advance_factors estimate",
+    "",
+    ("limits", np.float64, 3),
     *((name, np.int64, STREAMS) for name in ("decode", "encode", "item_size")),
 )
 
@@ -74,7 +77,8 @@ FRAME = words(
     ("row_state", np.float64, MAX_STATES),
     *((name, np.int64) for name in ("rule", "stages", "step", "conditioned", "scratch")),
     *((name, np.int64) for name in ("history", "planes", "plane_size")),
-    *((name, np.float64) for name in ("mu_product", "row_mean", "ema_rate", "ema_noise")),
+    *((name, np.float64) for name in ("row_mean", "ema_rate", "ema_noise")),
+    *((name, np.float64, 2) for name in ("carried", "squares")),
 )
 CONSTANTS_AT, ROW_STATE_AT = offset_of(FRAME, "constants"), offset_of(FRAME, "row_state")
 
@@ -88,7 +92,8 @@ TASK_RECORDS = MAX_TASKS + 1 + MAX_TASKS // 2
 # One step: the spans, the code to call, the result and the options.
 JOB = words(
     "spans count tasks counter threads thread_cost parallel_for parallel_context "
-    "run_pass work update measure find_rows host_mode visit team status applied culprit",
+    "run_pass work update measure find_rows sum_and_update sum_bands sum_chunks "
+    "host_mode visit team status applied culprit",
     "factor grad_norm measured tiny ordinary huge",
     *OPTIONS.descr,
 )

@@ -13,7 +13,7 @@ from fastopt.formats.dtypes import BLOCK
 from . import records
 from .formats import average_noise, even_noise, noise_key, state_phase, weight_phase
 from .native import call, inlined, libc, pointer, prefetch, stack
-from .primitives import record
+from .primitives import head, record
 from .records import COPY, FRAME, GRAD, JOB, SPAN, STAGES, STATE, STREAM, TASK, WEIGHTS
 
 TILE = 4 * BLOCK  # elements that are decoded at a time: few enough to stay in the first cache level
@@ -38,20 +38,20 @@ def _tile(frame: int, index: int) -> int:
 
 
 @inlined
-def _stream(frame: int, index: int) -> Any:
+def stream(frame: int, index: int) -> Any:
     return record(frame, STREAM, index)
 
 
 @inlined
 def _open(frame: int, stages: Any, index: int, data: int, side: int) -> Any:
-    s = _stream(frame, index)
+    s = stream(frame, index)
     s.data, s.side, s.tile, s.item_size = data, side, _tile(frame, index), stages.item_size[index]
     s.decode, s.encode = stages.decode[index], stages.encode[index]
     return s
 
 
 @inlined
-def _read(s: Any, at: int, n: int) -> int:
+def read(s: Any, at: int, n: int) -> int:
     if s.decode:
         call(s.decode, s, at, n)
     s.values = s.tile if s.decode else s.data + at * s.item_size
@@ -73,9 +73,9 @@ def _next_duplicate(p: Any, position: int) -> int:
 @inlined
 def _read_gradient(frame: int, p: Any, add: int, position: int, column: int, n: int) -> int:
     """Part of the gradient's row at `position`, with its duplicates added in order."""
-    s, sums, is_first = _stream(frame, GRAD), _tile(frame, _SUMS), True
+    s, sums, is_first = stream(frame, GRAD), _tile(frame, _SUMS), True
     while True:
-        values = _read(s, position * p.row_width + column, n)
+        values = read(s, position * p.row_width + column, n)
         position = _next_duplicate(p, position)
         if is_first and not position:
             return values
@@ -87,7 +87,7 @@ def _read_gradient(frame: int, p: Any, add: int, position: int, column: int, n: 
 
 @inlined
 def _zero_gradient(frame: int, p: Any, position: int, column: int, n: int) -> None:
-    s = _stream(frame, GRAD)
+    s = stream(frame, GRAD)
     while True:
         memset(s.data + (position * p.row_width + column) * s.item_size, 0, n * s.item_size)
         position = _next_duplicate(p, position)
@@ -96,7 +96,7 @@ def _zero_gradient(frame: int, p: Any, position: int, column: int, n: int) -> No
 
 
 @inlined
-def _conditioned(frame: int, stages: Any, grads: int, weights: int, n: int) -> int:
+def conditioned(frame: int, stages: Any, grads: int, weights: int, n: int) -> int:
     if not record(frame, FRAME).conditioned:
         return grads
     call(stages.condition, frame, _tile(frame, _CONDITIONED), grads, weights, n)
@@ -112,13 +112,15 @@ def _sum_of_squares(squares: int, values: int, n: int, factor: float) -> float:
 
 
 @inlined
-def _prepare(frame: int, job: Any, p: Any, stages: Any) -> None:
+def prepare(frame: int, job: Any, p: Any, stages: Any, totals_at: int) -> None:
+    """Give the frame a span's constants and streams. `totals_at` is 0 while none are known."""
     x, clock = record(frame, FRAME), record(p.clock, CLOCK)
     same_code = x.rule == p.rule and x.stages == p.stages
-    if not (same_code and x.step == clock.step and x.mu_product == clock.mu_product):
-        x.rule, x.stages = p.rule, p.stages
-        x.step, x.mu_product = clock.step, clock.mu_product
-        call(stages.prepare, frame, p, job)
+    same_clock = x.step == clock.step and head(x.carried, 2) == head(clock.carried, 2)
+    if totals_at or not (same_code and same_clock):
+        x.rule, x.stages, x.step = p.rule, p.stages, clock.step
+        x.carried[0], x.carried[1] = head(clock.carried, 2)
+        call(stages.prepare, frame, p, job, totals_at)
     x.scratch, x.planes = _tile(frame, _SCRATCH), stages.planes
     x.plane_size = p.size * stages.real_size
 
@@ -149,7 +151,7 @@ def _prefetch_row(frame: int, p: Any, stages: Any, row: int) -> None:
     if p.low_bits:
         _prefetch_run(p.low_bits + row * nbytes, nbytes)
     for slot in range(stages.state_count):
-        s = _stream(frame, STATE + slot)
+        s = stream(frame, STATE + slot)
         nbytes = s.item_size * (1 if stages.row_slots >> slot & 1 else p.row_width)
         _prefetch_run(s.data + row * nbytes, nbytes)
 
@@ -162,13 +164,13 @@ def _reduce_row(frame: int, p: Any, position: int, row: int, stride: int) -> Non
     while column < width:
         n = min(stride, width - column)
         g = _read_gradient(frame, p, stages.add, position, column, n)
-        w = _read(_stream(frame, WEIGHTS), row * width + column, n) if x.conditioned else 0
-        total += _sum_of_squares(stages.squares, _conditioned(frame, stages, g, w, n), n, 1.0)
+        w = read(stream(frame, WEIGHTS), row * width + column, n) if x.conditioned else 0
+        total += _sum_of_squares(stages.squares, conditioned(frame, stages, g, w, n), n, 1.0)
         column += n
     x.row_mean = total / width
     for slot in range(stages.state_count):
         if stages.row_slots >> slot & 1:
-            old, copy = _read(_stream(frame, STATE + slot), row, 1), frame + records.ROW_STATE_AT
+            old, copy = read(stream(frame, STATE + slot), row, 1), frame + records.ROW_STATE_AT
             if stages.real_size == 8:
                 pointer(copy, np.float64)[slot] = pointer(old, np.float64)[0]
             else:
@@ -176,20 +178,28 @@ def _reduce_row(frame: int, p: Any, position: int, row: int, stride: int) -> Non
 
 
 @inlined
-def _update_tile(frame: int, p: Any, stages: Any, g: int, at: int, n: int) -> int:
-    """`n` may exceed a tile only if nothing passes through one."""
-    weights, copy = _stream(frame, WEIGHTS), _stream(frame, COPY)
-    w = _read(weights, at, n)
+def decode_tile(frame: int, p: Any, stages: Any, at: int, n: int) -> int:
+    """The weights, the state and any estimates. Returns where the weights are."""
     for slot in range(stages.state_count):
         if not stages.row_slots >> slot & 1:
-            _read(_stream(frame, STATE + slot), at, n)
+            read(stream(frame, STATE + slot), at, n)
+    if stages.estimate:
+        call(stages.estimate, record(frame, FRAME).scratch, p, at, n)
+    return read(stream(frame, WEIGHTS), at, n)
+
+
+@inlined
+def _update_tile(frame: int, p: Any, stages: Any, g: int, at: int, n: int) -> int:
+    """`n` may exceed a tile only if nothing passes through one."""
+    weights, copy = stream(frame, WEIGHTS), stream(frame, COPY)
+    w = decode_tile(frame, p, stages, at, n)
     record(frame, FRAME).history = p.history + at * stages.real_size
 
-    held = call(stages.loop, frame, w, _conditioned(frame, stages, g, w, n), n)
+    held = call(stages.loop, frame, w, conditioned(frame, stages, g, w, n), n)
 
     _write(weights, at, n)
     for slot in range(stages.state_count):
-        _write(_stream(frame, STATE + slot), at, n)
+        _write(stream(frame, STATE + slot), at, n)
     if p.ema:
         call(stages.average, frame, p.ema + at * stages.real_size, w, n)
     if p.copy:
@@ -203,9 +213,9 @@ def update(frame: int, job_at: int, task_at: int, span: int, begin: int, end: in
     the gradient is sparse or the rule walks rows."""
     job, p = record(job_at, JOB), record(span, SPAN)
     stages = record(p.stages, STAGES)
-    _prepare(frame, job, p, stages)
+    prepare(frame, job, p, stages, p.sums)
     has_extras = p.ema or p.copy or job.zero_grads or record(frame, FRAME).conditioned
-    in_place = stages.is_wide and not (has_extras or stages.planes)
+    in_place = stages.is_wide and not (has_extras or stages.planes or stages.estimate)
 
     # A dense range is some columns of a single row.
     in_rows, width = p.sparse or stages.by_row != 0, p.row_width

@@ -1,8 +1,8 @@
 """A step is a list of passes over the spans: reductions, and then the update.
 
 A reduction has a pass of its own when the update must wait for other tasks' share of it, as for the
-global norm. A row's mean and a window's sum lie within one task, so the update takes them as it
-goes, while their data is in the cache: see `runs` and `loops`.
+global norm or a tensor's. A row's mean and a window's sum lie within one task, so the update takes
+them as it goes, while their data is in the cache: see `runs` and `loops`.
 """
 
 import math
@@ -12,8 +12,9 @@ import numpy as np
 from numba import types
 
 from fastopt.backends.spans import CLOCK
+from fastopt.backends.sums import UPDATE
 
-from .element import verdict
+from .element import has_phase, verdict
 from .native import call, inlined, libc, pointer, set_float_mode
 from .primitives import record, sqrt, u64
 from .records import GRAD, JOB, NONFINITE_GRADIENT, OK, OUT_OF_MEMORY, SPAN, STAGES
@@ -116,7 +117,8 @@ def _advance_clocks(job: Any) -> None:
             stages = record(p.stages, STAGES)
             if stages.advance:
                 call(stages.advance, p)
-            record(p.clock, CLOCK).step += 1
+            else:
+                record(p.clock, CLOCK).step += 1
     if job.counted:
         pointer(job.counter, np.int64)[0] += 1
 
@@ -130,11 +132,13 @@ def _norm_pass(job: Any) -> bool:
     norm = sqrt(job.squared_norm) if job.has_squared_norm else _norm(job, 0, job.count)
     job.grad_norm = norm / job.grad_scale
     accepted, job.factor = verdict(job.grad_norm, job.grad_scale, job)
-    if not accepted and not job.skip_nonfinite:
+    if accepted or not has_phase(job, UPDATE):
+        return accepted
+    if not job.skip_nonfinite:
         job.culprit, job.status = _find_culprit(job), NONFINITE_GRADIENT
-    if not accepted and job.zero_grads:
+    if job.zero_grads:
         _zero_gradients(job)
-    return accepted
+    return False
 
 
 def step(job_at: int, only_measure: int) -> int:
@@ -149,10 +153,14 @@ def step(job_at: int, only_measure: int) -> int:
         call(job.run_pass, job_at, 0, job.count, job.measure)
         job.measured = job.ordinary + job.tiny / RESCALE / RESCALE + job.huge * RESCALE * RESCALE
     elif _norm_pass(job):
-        call(job.run_pass, job, 0, job.count, job.update)
-        job.status = OK if job.culprit < 0 else NONFINITE_GRADIENT
-        _advance_clocks(job)
-        job.applied = True
+        if job.sum_and_update:
+            call(job.sum_and_update, job)
+        elif has_phase(job, UPDATE):
+            call(job.run_pass, job, 0, job.count, job.update)
+        if has_phase(job, UPDATE):
+            job.status = OK if job.culprit < 0 else NONFINITE_GRADIENT
+            _advance_clocks(job)
+            job.applied = True
     set_float_mode(job.host_mode)
     _free(rows)
     return job.status

@@ -1,12 +1,15 @@
 """A pass visits every gradient once, cut into tasks that threads share.
 
-It calls `visit(frame, job, task, span, begin, end)` on each task's slice of each span. A
-reduction's tasks depend on the parameters' sizes alone, so sums taken per task are the same for any
+It calls `visit(frame, job, task, span, begin, end)` on each task's slice of each span. The
+norm's tasks depend on the parameters' sizes alone, so sums taken per task are the same for any
 number of threads.
 """
 
 from typing import Any
 
+from fastopt.backends.sums import BAND_ROWS, CHUNK
+
+from .factors import bands_of_matrix
 from .native import atomic_add, atomic_load, call, inlined, set_float_mode, stack
 from .primitives import i32, record
 from .records import FRAME, JOB, MAX_TASKS, SPAN, STAGES, TASK
@@ -20,10 +23,15 @@ _SPARSE_ROW_COST = 128  # a cache miss, beyond the row's own elements
 
 @inlined
 def _extent(job: Any, index: int) -> tuple[int, int, int]:
-    """A span's length in elements or rows, the multiples at which it may be cut, and their cost."""
+    """A span's length in elements, rows or bands, the multiples to cut it at, and their cost."""
     p = record(job.spans, SPAN, index)
     if not p.grad or p.size == 0:
         return 0, 1, 1
+    if job.visit == job.sum_bands:
+        cost = min(p.matrix_rows, BAND_ROWS) * p.matrix_columns
+        return p.matrices * bands_of_matrix(p), 1, cost
+    if job.visit == job.sum_chunks:
+        return p.size if p.sums else 0, CHUNK, 1
     if p.sparse:
         return p.distinct, 1, p.row_width + _SPARSE_ROW_COST
     if job.visit == job.update and record(p.stages, STAGES).by_row:
@@ -45,7 +53,7 @@ def _cut_into_tasks(job: Any, begin: int, end: int) -> tuple[int, int]:
     for i in range(begin, end):
         length, _, cost = _extent(job, i)
         total += length * cost
-    most = min(_UPDATE_TASKS * job.threads, MAX_TASKS) if job.visit == job.update else MAX_TASKS
+    most = min(_UPDATE_TASKS * job.threads, MAX_TASKS) if job.visit != job.measure else MAX_TASKS
     wanted = max(min(total // _TASK_COST, most), 1)
     task_cost, tasks, done = total // wanted, 1, 0
     _start_task(job, 0, begin, 0)

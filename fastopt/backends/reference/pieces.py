@@ -54,11 +54,11 @@ class Piece:
 
     @property
     def _history(self) -> np.ndarray:
-        planes = np.arange(self.span.group.rule.history_length)
+        planes = np.arange(self.span.rule.history_length)
         return planes[:, None] * self.span.weights.size + self.indices
 
     def _shaped(self, flat: np.ndarray) -> np.ndarray:
-        return flat.reshape(-1, self.span.row_width) if self.span.group.rule.walks_rows else flat
+        return flat.reshape(-1, self.span.row_width) if self.span.rule.walks_rows else flat
 
     def read_array(self, array: Array) -> np.ndarray:
         return self._shaped(_take(array, self.elements).astype(np.float64))
@@ -76,7 +76,7 @@ class Piece:
         return self._shaped(stored)
 
     def read(self) -> Values:
-        state, rule = self.span.state, self.span.group.rule
+        state, rule = self.span.state, self.span.rule
         values = {"weights": self.read_array(self.span.weights)}
         if "low_bits" in state:
             halves = (_take(x, self.elements) for x in (self.span.weights, state["low_bits"]))
@@ -97,7 +97,7 @@ class Piece:
 
     def write(self, values: Values, seed: int, step: int) -> None:
         """Round and store, on the host."""
-        span, state, rule = self.span, self.span.state, self.span.group.rule
+        span, state, rule = self.span, self.span.state, self.span.rule
 
         def noise(slot: int | None, shared: bool = False) -> np.ndarray:
             # In a block of int8 state, elements 16 apart share their noise.
@@ -131,7 +131,7 @@ class Pieces:
     """The pieces of a span that its gradient touches."""
 
     def __init__(self, span: Span, size: int = PIECE) -> None:
-        by_rows = span.rows is not None or span.group.rule.walks_rows
+        by_rows = span.rows is not None or span.rule.walks_rows
         self._span, self._width = span, max(span.row_width, 1) if by_rows else 1
         self._length, self._stride = span.weights.size // self._width, math.ceil(size / self._width)
         if span.grad is None or span.weights.size == 0:

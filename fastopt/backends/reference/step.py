@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.backends.spans import Extras, Span
+from fastopt.backends.spans import Extras, Span, ends_of, grid_of
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
 
 from .pieces import Piece, Pieces, Values
-from .rules import Step, descent
+from .rules import Step, clamp, descent
 
 
 def norm_of(arrays: Iterable[np.ndarray]) -> float:
@@ -50,7 +50,7 @@ def is_refused(norm: float | None, extras: Extras, spans: Sequence[Span]) -> boo
 
 def value_limit(span: Span) -> float:
     """Stored values stay below half of the largest float, so that no rounding reaches infinity."""
-    stored = [span.weights, *(span.state[declared.name] for declared in span.group.rule.states)]
+    stored = [span.weights, *(span.state[declared.name] for declared in span.rule.states)]
     return 2.0**1023 if all(array.dtype == FLOAT64 for array in stored) else 2.0**127
 
 
@@ -60,47 +60,84 @@ def _overflowing(x: Any, dtype: np.dtype) -> Any:
     return x + np.where(beyond, np.nan, 0) if beyond.any() else x
 
 
-def advance(
-    span: Span, old: Values, grad: Any, t: Any, mu_product: float, clip: float, extras: Extras
-) -> tuple[Values, Any]:
-    """The weights and state after step t, before the guard; and the clock's new product."""
-    rule, lr, wide = span.group.rule, span.group.lr, wide_dtype(span.weights.dtype)
-    weights, new = old["weights"], {}
+def _bounds(span: Span) -> tuple[float, float]:
+    """Moved inwards to values of the weights' type."""
+    coarseness, finest = grid_of(span.weights.dtype)
 
+    def rounded_up(x: float) -> float:
+        gap = max(math.ulp(x) * coarseness, finest)
+        return math.ceil(x / gap) * gap if math.isfinite(x) else x
+
+    low, high = ends_of(span.rule)
+    return rounded_up(low), -rounded_up(-high)
+
+
+class Moment(NamedTuple):
+    """What all the pieces of a span share in one step."""
+
+    t: Any
+    carried: Sequence[float]
+    clip: float
+    extras: Extras
+    totals: np.ndarray = np.ones(3)
+
+    def admit(self, grad: Any) -> Any:
+        """A tensor whose sums are not finite stays put, as if all its gradients were bad."""
+        return grad if np.isfinite(self.totals).all() else grad * np.nan
+
+
+def conditioned(span: Span, weights: Any, grad: Any, now: Moment) -> tuple[Any, Any]:
+    """The gradient that the rule sees, and its square."""
+    rule, extras, wide = span.rule, now.extras, wide_dtype(span.weights.dtype)
     g = _overflowing(grad, wide)
-    if extras.grad_scale is not None or clip != 1:
-        g = _overflowing(g / (extras.grad_scale or 1) * clip, wide)
+    if extras.grad_scale is not None or now.clip != 1:
+        g = _overflowing(g / (extras.grad_scale or 1) * now.clip, wide)
     if extras.max_grad_value is not None:
-        g = np.minimum(np.maximum(g, -extras.max_grad_value), extras.max_grad_value)
+        g = clamp(g, -extras.max_grad_value, extras.max_grad_value)
     if rule.maximize:
         g = -g
-    if rule.weight_decay and not rule.decoupled_weight_decay:
+    if rule.outer_decay == "l2":
         g = g + rule.weight_decay * weights
+    return g, _overflowing(g * g, wide)
 
-    g2 = _overflowing(g * g, wide)
+
+def advance(
+    span: Span, old: Values, grad: Any, now: Moment, estimate: Any = None
+) -> tuple[Values, Step]:
+    """The weights and state after the step, before the guard; and what else the rule left.
+
+    A factored rule needs the `estimate` of each element's mean g².
+    """
+    rule, lr, weights, new = span.rule, span.group.lr, old["weights"], {}
+    g, g2 = conditioned(span, weights, grad, now)
+    poison = np.asarray(g2) * 0  # a square that overflows spoils the tensor's sums
     for reduction in rule.reductions:
         if reduction.over == "row":
             g2 = np.mean(g2, axis=1, keepdims=True)
+        elif reduction.over == "factors":
+            g2 = estimate
         else:
             window = [g2, *old["history"]]
             g2, new["history"] = sum(window[1:], g2), np.stack(window[:-1])
 
-    decays = rule.weight_decay and rule.decoupled_weight_decay
-    decayed = weights * (1 - lr * rule.weight_decay) if decays else weights
+    decayed = weights * (1 - lr * rule.weight_decay) if rule.outer_decay == "decoupled" else weights
     state = {declared.name: old[declared.name] for declared in rule.states}
+    carried = dict(zip(rule.carried, now.carried, strict=False) if now.t > 1 else rule.carried)
     seen, tiny = decayed if rule.returns_weight else weights, 2 / value_limit(span)
-    x = Step(seen, g, g2, state, t, lr, mu_product if t > 1 else 1.0, tiny)
+    bounds = _bounds(span) if rule.bounds else None
+    x = Step(seen, g, g2, state, now.t, lr, carried, tiny, bounds, now.totals)
     moved = descent(rule, x) if rule.returns_weight else decayed - descent(rule, x)
-    return {**new, **state, "weights": moved}, x.mu_product
+    x.measured = [value + poison for value in x.measured]
+    return {**new, **state, "weights": x.project(moved)}, x
 
 
 def guard(span: Span, old: Values, new: Values, grad: np.ndarray) -> dict[str, np.ndarray]:
     """For each array, the elements that must keep their old values."""
-    limit, rule = value_limit(span), span.group.rule
+    limit, rule = value_limit(span), span.rule
     names = "weights", *(state.name for state in rule.states)
     bad = {name: ~(np.abs(new[name]) < limit) for name in names}
     held = ~np.isfinite(grad) | (bad.pop("weights") & (np.abs(old["weights"]) < limit))
-    if rule.weight_decay and not rule.decoupled_weight_decay:  # which adds the weight to g
+    if rule.outer_decay == "l2":  # which adds the weight to g
         held = held | ~np.isfinite(old["weights"])
     for bad_state in bad.values():
         held = held | bad_state

@@ -3,20 +3,25 @@
 import math
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from fastopt.arrays.memory import on_host
+from fastopt.arrays.memory import memory_of, on_host
+from fastopt.backends import sums
 from fastopt.backends.reference import step
+from fastopt.backends.reference.factors import Factors
 from fastopt.backends.reference.pieces import Piece, Pieces, Values
 from fastopt.backends.spans import Extras, Outcome, Span
 from fastopt.errors import VerificationError
 from fastopt.formats import int8, rounding
 from fastopt.formats.dtypes import BLOCK, FLOAT16, FLOAT32, FLOAT64, INT8_CODES, wide_dtype
+from fastopt.state.layout import FACTORS
 
 from .bounded import Bounded
+from .statistics import expected_factors, expected_norms
 
 SAMPLES = 4  # blocks or rows that "sample" compares in each step
 NORM_TOLERANCE = 1e-5
@@ -34,8 +39,9 @@ def _sample(spans: Sequence[Span]) -> list[Piece]:
     return [tail[len(tail) - 1], *(pieces[_sampler.randrange(len(pieces))] for pieces in chosen)]
 
 
-def _read_clock(span: Span) -> tuple[int, float]:
-    return on_host(span.clock)[0].item()
+def _read_clock(span: Span) -> tuple[int, list[float]]:
+    steps, carried = on_host(span.clock)[0].item()
+    return steps, carried.tolist()
 
 
 def _gradient(piece: Piece) -> Bounded:
@@ -71,7 +77,7 @@ def _storage_error(span: Span, name: str, values: np.ndarray) -> Any:
     if dtype != INT8_CODES:
         return rounding.spacing(values, dtype) + float(np.finfo(FLOAT32).tiny)
     top = int8.per_element(int8.per_block(np.nan_to_num(values)), values.size)
-    signed = next(declared.signed for declared in span.group.rule.states if declared.name == name)
+    signed = next(declared.signed for declared in span.rule.states if declared.name == name)
     return values / 8 + top * (2.0**-17 if signed else 2.0**-31) + 2.0**-122
 
 
@@ -80,14 +86,30 @@ class Check:
 
     @np.errstate(all="ignore")
     def __init__(
-        self, spans: Sequence[Span], extras: Extras, backend: str, full: bool, copies: int = 1
+        self,
+        spans: Sequence[Span],
+        extras: Extras,
+        backend: str,
+        full: bool,
+        copies: int = 1,
+        whole: bool = True,
     ) -> None:
-        """The step may be on several `copies` of these spans, which all count in its norm."""
+        """The step may be on several `copies` of these spans, which all count in its norm. A
+        tensor's statistics are judged under `full`, unless the spans are not `whole` but shards."""
         self._spans, self._extras, self._backend, self._full = spans, extras, backend, full
         self._copies = copies
         pieces = [piece for span in spans for piece in Pieces(span)] if full else _sample(spans)
         self._before = [(piece, piece.read(), _gradient(piece)) for piece in pieces]
         self._clocks = {id(piece.span): _read_clock(piece.span) for piece in pieces}
+        self._summed: dict[int, list[tuple[Piece, Values, Bounded]]] = {}
+        for before in self._before if full and whole else ():
+            if before[0].span.rule.sums_tensor:
+                self._summed.setdefault(id(before[0].span), []).append(before)
+        self._old_factors = self._read_factors()
+
+    def _read_factors(self) -> dict[int, Factors]:
+        spans = (x for x in self._spans if id(x) in self._clocks and x.rule.is_factored)
+        return {id(span): Factors(span, self._clocks[id(span)][0] + 1.0) for span in spans}
 
     @np.errstate(all="ignore")
     def compare(self, outcome: Outcome) -> None:
@@ -97,6 +119,9 @@ class Check:
         refused = step.is_refused(norm, self._extras, self._spans)
         self._require(self._spans[0], "the verdict 'applied'", applied, not refused)
         clip, any_held = step.clip_factor(norm, self._extras), False
+        self._factors = self._read_factors()
+        for before in self._summed.values() if applied else ():
+            self._compare_statistics(before, clip)
         for piece, old, gradient in self._before:
             if applied:
                 any_held |= self._compare_piece(piece, old, gradient, clip)
@@ -123,21 +148,60 @@ class Check:
         if norm is None or not _agree(norm, expected, budget):
             self._fail(self._spans[0], "the gradient norm", norm, expected)
 
-    def _compare_piece(self, piece: Piece, old: Values, gradient: Bounded, clip: float) -> bool:
-        """Returns whether the guard must have held an element back."""
-        span, found = piece.span, piece.read()
-        steps, product = self._clocks[id(span)]
-        start = {name: Bounded.stored(values, gradient.dtype) for name, values in old.items()}
+    def _moment(self, span: Span, clip: float) -> step.Moment:
+        """With the kernel's own totals, which are judged apart."""
+        steps, carried = self._clocks[id(span)]
+        now = step.Moment(Bounded(steps + 1.0, 0.0, FLOAT64), carried, clip, self._extras)
+        if span.sums is None:
+            return now
+        return now._replace(totals=memory_of(span.sums).take(span.sums, slice(0, sums.ROWS)))
+
+    def _advance(
+        self, piece: Piece, old: Values, gradient: Bounded, now: step.Moment
+    ) -> tuple[Values, Any]:
+        stored = partial(Bounded.stored, dtype=gradient.dtype)
         # Kernels flush a factor this small, although they split it in two.
         smallest = max(np.finfo(FLOAT64).tiny, float(np.finfo(gradient.dtype).tiny) * 2.0**-64)
-        if clip / (self._extras.grad_scale or 1) < 2 * smallest:
+        if now.clip / (self._extras.grad_scale or 1) < 2 * smallest:
             gradient = gradient + Bounded(0.0, abs(gradient.value), gradient.dtype)
-        t = Bounded(steps + 1.0, 0.0, FLOAT64)
-        new, product = step.advance(span, start, gradient, t, product, clip, self._extras)
-        if span.group.rule.keeps_product:
-            found_product, expected = _read_clock(span)[1], float(np.asarray(product))
-            if not math.isclose(found_product, expected, rel_tol=1e-12, abs_tol=1e-300):
-                self._fail(span, "mu_product", found_product, expected)
+        factors = self._factors.get(id(piece.span))
+        start = {name: stored(values) for name, values in old.items()}
+        return step.advance(
+            piece.span, start, gradient, now, factors and factors.estimate(piece, stored)
+        )
+
+    def _compare_statistics(self, before: list[tuple[Piece, Values, Bounded]], clip: float) -> None:
+        span, is_spoilt = before[0][0].span, False
+        now = self._moment(span, clip)
+        if old_factors := self._old_factors.get(id(span)):
+            expected, is_spoilt = expected_factors(old_factors, before, now)
+            for name, found, wanted in zip(
+                FACTORS, self._factors[id(span)].values, expected, strict=True
+            ):
+                if (wrong := ~(np.abs(found - wanted.value) <= wanted.radius)).any():
+                    at = int(np.argmax(wrong))
+                    self._fail(span, f"{name} at index {at}", found[at], wanted.value[at])
+        norms = expected_norms([self._advance(*own, now)[1].measured for own in before])
+        self._require(span, "the tensor's size", now.totals[sums.SIZE], span.weights.size)
+        found_norms = np.sqrt(now.totals[sums.SQUARES :])
+        if is_spoilt or not all(math.isfinite(x.value) for x in norms):
+            self._require(
+                span, "the tensor's sums being finite", np.isfinite(found_norms).all(), False
+            )
+        elif all(math.isfinite(x.radius) for x in norms):
+            for norm, wanted in zip(found_norms, norms, strict=False):
+                if not _agree(norm, wanted.value, wanted.radius + NORM_TOLERANCE * wanted.value):
+                    self._fail(span, "a norm over the tensor", norm, wanted.value)
+
+    def _compare_piece(self, piece: Piece, old: Values, gradient: Bounded, clip: float) -> bool:
+        """Returns whether the guard must have held an element back."""
+        span, found, now = piece.span, piece.read(), self._moment(piece.span, clip)
+        gradient = now.admit(gradient)
+        new, left = self._advance(piece, old, gradient, now)
+        start = {name: Bounded.stored(values, gradient.dtype) for name, values in old.items()}
+        for (name, expected), kept in zip(left.carried.items(), _read_clock(span)[1], strict=False):
+            if not math.isclose(kept, np.asarray(expected), rel_tol=1e-12, abs_tol=1e-300):
+                self._fail(span, name, kept, np.asarray(expected))
 
         # Within rounding of overflow, keeping an element and moving it are both right.
         limit, finite = step.value_limit(span), np.isfinite(gradient.value)
@@ -198,6 +262,6 @@ class Check:
 
     def _fail(self, span: Span, what: str, found: Any, wanted: Any) -> None:
         raise VerificationError(
-            f"{span.group.rule.name} on the {self._backend} backend is wrong for {span.label}: "
+            f"{span.rule.name} on the {self._backend} backend is wrong for {span.label}: "
             f"{what} is {found}, but the reference gives {wanted}"
         )

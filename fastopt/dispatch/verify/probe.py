@@ -11,8 +11,9 @@ from fastopt import backends
 from fastopt.arrays.memory import HOST, Array, Memory, memory_of
 from fastopt.backends.reference.pieces import Pieces
 from fastopt.backends.spans import CLOCK, Extras, Form, Group, Span
+from fastopt.backends.sums import new_sums
 from fastopt.formats.dtypes import BLOCK
-from fastopt.state.layout import allocate, state_layout, storage_of
+from fastopt.state.layout import FACTORS, allocate, state_layout, storage_of
 
 from .compare import Check
 
@@ -43,23 +44,26 @@ def _moved(array: np.ndarray, memory: Memory) -> Array:
 
 def _made_up(like: Span, extras: Extras) -> list[Span]:
     """Equal spans for the same kernel as `like`."""
-    rule, form, frequencies = like.group.rule, Form.of(like), itertools.count(1)
+    rule, form, frequencies = like.rule, Form.of(like), itertools.count(1)
     group = Group(rule.edited(lr=0.1), like.group.ema_decay and 0.9)
     weights = np.zeros(SHAPE, form.weights)
     state = allocate(state_layout(rule, weights, storage_of(rule, like.state)), weights, (0, 1))
     state = {name: array.reshape(-1) for name, array in state.items()}
-    clock = np.array([(STEPS_TAKEN, 0.01 * rule.keeps_product)], CLOCK)
+    clock = np.array([(STEPS_TAKEN, (0.01, 0.5))], CLOCK)
     span = Span("the probe", 1, BLOCK, group, clock, weights.reshape(-1), state, SHAPE[1], weights)
+    span.shape = SHAPE if rule.is_factored else (weights.size,)
 
     (piece,) = Pieces(span)
     signed = {"weights", "ema", *(declared.name for declared in rule.states if declared.signed)}
     values = {name: _wave(x.size, frequencies).reshape(x.shape) for name, x in piece.read().items()}
     values = {name: x / 2 if name in signed else abs(x) + 0.3 for name, x in values.items()}
     piece.write(values, seed=0, step=1)
+    for name in FACTORS * rule.is_factored:
+        state[name][:] = abs(_wave(state[name].size, frequencies)) + 0.03
 
     rows = None if like.rows is None else ROWS
     grad = _wave(weights.size if rows is None else ROWS.size * SHAPE[1], frequencies)
-    if not extras.needs_norm:
+    if not (extras.needs_norm or rule.sums_tensor):  # under which nothing would move
         grad[[20, -2]] = np.nan, np.inf  # for the guard
     memory = memory_of(like.weights)
     return [
@@ -71,13 +75,14 @@ def _made_up(like: Span, extras: Extras) -> list[Span]:
             grad=_moved(grad.astype(form.grad), memory),
             rows=rows,
             copy=None if like.copy is None else memory.zeros((weights.size,), like.copy.dtype),
+            sums=new_sums(rule, span.shape, memory),
         )
         for _ in range(COPIES if memory is HOST else 1)
     ]
 
 
 def _arrays(span: Span) -> list[Any]:
-    arrays = span.clock, span.weights, *span.state.values(), span.grad, span.copy
+    arrays = span.clock, span.weights, *span.state.values(), span.grad, span.copy, span.sums
     return [array for array in arrays if array is not None]
 
 

@@ -44,12 +44,15 @@ def own_code(kernel):
 
 
 def check_update(rule, storage, rows=None, copy=None, **extras):
+    from fastopt.backends.cuda.sums import sums_kernel
     from fastopt.backends.cuda.update import Kind, update_kernel
 
     weight_dtype, grad_dtype, options = storage
     weights, grad = np.zeros((1, 1), weight_dtype), np.zeros((1, 1), grad_dtype)
     state = rule.init(weights, **options, **extras)
-    span = Span("", 0, 0, Group(rule), None, weights, state, 1, grad, rows, copy)
+    span = Span("", 0, 0, Group(rule), None, weights, state, 1, grad, rows, copy, (1, 1))
+    if rule.sums_tensor:  # which is summed in float64
+        assert b"ld.global.v" in compiled(sums_kernel(Kind.of(span), THREADS))
     code = own_code(update_kernel(Kind.of(span), THREADS))
     assert re.search(r"ld\.global\.v[24]", code)
     assert re.search(r"st\.global\.v[24]", code)
