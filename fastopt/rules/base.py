@@ -65,6 +65,7 @@ class Rule:
     returns_weight: ClassVar[bool] = False
     own_decay: ClassVar[Literal["l2", "decoupled", None]] = None  # one that its formula applies
     sums_tensor: ClassVar[bool] = False  # whether its formula takes norms over the whole tensor
+    orthogonalises: ClassVar[bool] = False  # whether its step takes matrix products, as Muon's does
     needs_dense: ClassVar[str] = ""  # why it has no meaning on sparse rows, if it has none
     demo_lr: ClassVar[float] = 0.01  # a rate that suits the small network of `fastopt demo`
 
@@ -108,6 +109,11 @@ class Rule:
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def needs_whole_tensor(self) -> bool:
+        """Whether a weight's step depends on all of its tensor, so that a shard is not enough."""
+        return self.sums_tensor or self.orthogonalises
 
     def for_shape(self, shape: tuple[int, ...]) -> Self:
         """The rule as it applies to one parameter, whose shape may decide its state."""
