@@ -55,7 +55,7 @@ class Dispatcher:
         """`around` is called with the function that writes each step, and must call it."""
         self.parameters, self.memory, self._check, self._around = parameters, memory, check, around
         self._first_group = parameters[0].group
-        in_c_library = self._first_group.rule.kind is not None
+        in_c_library = all(parameter.group.rule.kind is not None for parameter in parameters)
         self.backend = backends.choose(backend, memory, in_c_library)
         self.counter = memory.zeros((1,), np.dtype(np.int64))
         self.latest: KeptPlan | None = None  # the one last found or kept
