@@ -1,5 +1,9 @@
 """Kernels see flat arrays. This finds the order of axes in which an array is flat already."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from .memory import Array, address, memory_of
@@ -42,6 +46,20 @@ def zeros_in(order: Order, shape: tuple[int, ...], dtype: np.dtype, beside: Arra
     """Zeros in the memory of `beside`, flat in `order`."""
     array = memory_of(beside).zeros(tuple(shape[axis] for axis in order), dtype, beside)
     return array.transpose(inverse_of(order))
+
+
+def cuts(array: Array, most_bytes: int) -> Iterator[Any]:
+    """Indices of consecutive pieces, in C order."""
+    if array.nbytes <= most_bytes:
+        yield ...
+        return
+    shape = array.shape
+    slabs = [math.prod(shape[axis + 1 :]) * array.dtype.itemsize for axis in range(len(shape))]
+    axis = next(axis for axis, nbytes in enumerate(slabs) if nbytes <= most_bytes)
+    count = most_bytes // slabs[axis]
+    for leading in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], count):
+            yield (*leading, slice(start, start + count))
 
 
 class Staging:

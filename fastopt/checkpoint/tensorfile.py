@@ -10,12 +10,13 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from fastopt.arrays.layout import cuts
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8_CODES, LOW_BITS
 from fastopt.system.atomic import FilePath, replacing
@@ -30,20 +31,6 @@ _DTYPES: dict[str, np.dtype] = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 _OPENING = b'{"__metadata__":{"format":"fastopt"'
-
-
-def _cuts(array: Array) -> Iterator[Any]:
-    """Indices of consecutive pieces, in C order."""
-    if array.nbytes <= PIECE_BYTES:
-        yield ...
-        return
-    shape = array.shape
-    slabs = [math.prod(shape[axis + 1 :]) * array.dtype.itemsize for axis in range(len(shape))]
-    axis = next(axis for axis, nbytes in enumerate(slabs) if nbytes <= PIECE_BYTES)
-    count = PIECE_BYTES // slabs[axis]
-    for leading in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], count):
-            yield (*leading, slice(start, start + count))
 
 
 def _bytes(piece: np.ndarray) -> memoryview:
@@ -97,7 +84,7 @@ def write(path: FilePath, kind: str, values: Any, arrays: Mapping[str, Array]) -
                 f"the header take under 100 MB ({error})"
             ) from None
         for name, array in arrays.items():
-            for cut in _cuts(array):
+            for cut in cuts(array, PIECE_BYTES):
                 data = _bytes(memory_of(array).take(array, cut))
                 crcs[name] = zlib.crc32(data, crcs[name])
                 file.write(data)
@@ -129,7 +116,7 @@ class TensorFile:
 
     def copy(self, target: Array, source: np.ndarray) -> None:
         """`target[...] = source`, without gathering the file's pages in this process's memory."""
-        for cut in _cuts(source):
+        for cut in cuts(source, PIECE_BYTES):
             memory_of(target).put(target, cut, source[cut])
             self._release(source.nbytes)
 
@@ -188,7 +175,7 @@ class TensorFile:
 
     def _checksum(self, array: np.ndarray) -> str:
         checksum = 0
-        for cut in _cuts(array):
+        for cut in cuts(array, PIECE_BYTES):
             checksum = zlib.crc32(_bytes(array[cut]), checksum)
             self._release(array.nbytes)
         return _hex(checksum)

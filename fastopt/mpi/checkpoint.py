@@ -4,6 +4,7 @@ A save writes shards under new names and then replaces the index, so the folder 
 whole checkpoint. docs/sharding.md gives the format.
 """
 
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -24,6 +25,7 @@ from fastopt.system.atomic import FilePath
 from fastopt.system.interrupts import uninterrupted
 
 from .agreement import on_all_ranks, require_equal
+from .lanes import WHOLE
 from .partition import Partition
 
 KIND, VERSION, INDEX = "sharded", 1, "index.safetensors"
@@ -68,11 +70,17 @@ def save(comm: MPI.Intracomm, engine: OwningEngine, partition: Partition, path: 
     on_all_ranks(comm, write_index if comm.rank == 0 else lambda: None)
 
 
-def _part(key: str, array: np.ndarray, elements: range, row_shape: tuple[int, ...]) -> np.ndarray:
-    """What belongs to some elements of a piece, in one of its arrays."""
-    unit = BLOCK if key.endswith(scale_name("")) else row_shape[0] if row_shape else 1
+def _part(key: str, array: np.ndarray, elements: range, shape: tuple[int, ...]) -> np.ndarray:
+    """What belongs to some elements of a piece, in one of its arrays. `shape` is a piece's."""
+    unit = BLOCK if key.endswith(scale_name("")) else math.prod(shape[1:])
     cut = slice(-(-elements.start // unit), -(-elements.stop // unit))
     return array[:, cut] if key == "history" else array[cut]
+
+
+def _emptied(key: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """One of a whole tensor's arrays, as a rank has it whose piece of that tensor is empty."""
+    others = {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, 0)}
+    return np.empty((0,) if key.endswith(scale_name("")) else others.get(key, shape), array.dtype)
 
 
 class _Reader:
@@ -107,27 +115,27 @@ class _Reader:
         (start, stop), own = self._held[shard].get(name, (0, 0)), self._own[name]
         return range(max(own.start, start) - start, min(own.stop, stop) - start) or range(0)
 
-    def _joined(self, name: str, key: str, row_shape: tuple[int, ...]) -> np.ndarray:
-        parts = [
-            _part(
-                key,
-                weights[name] if key == "weights" else saved["state"][name][key],
-                self._overlap(shard, name),
-                row_shape,
-            )
+    def _joined(self, name: str, key: str, shape: tuple[int, ...], is_whole: bool) -> np.ndarray:
+        arrays = {
+            shard: weights[name] if key == "weights" else saved["state"][name][key]
             for shard, (saved, weights) in self._shards.items()
-        ]
+        }
+        if is_whole:
+            owned = [array for shard, array in arrays.items() if self._overlap(shard, name)]
+            return owned[0] if owned else _emptied(key, next(iter(arrays.values())), shape)
+        parts = [_part(key, x, self._overlap(shard, name), shape) for shard, x in arrays.items()]
         parts = [part for part in parts if part.size] or parts[:1]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=int(key == "history"))
 
-    def read(self, row_shapes: list[tuple[int, ...]]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def read(self, partition: Partition) -> tuple[dict[str, Any], dict[str, Any]]:
         """A state dict and the weights, as if this rank had saved them."""
         (saved, _), state, weights = next(iter(self._shards.values())), {}, {}
-        for name, row_shape in zip(self._own, row_shapes, strict=True):
-            weights[name] = self._joined(name, "weights", row_shape)
+        for name, shape, unit in zip(self._own, partition.shapes, partition.units, strict=True):
+            weights[name] = self._joined(name, "weights", shape, unit == WHOLE)
             state[name] = {
-                key: self._joined(name, key, row_shape) if isinstance(x, np.ndarray) else x
+                key: self._joined(name, key, shape, unit == WHOLE) if hasattr(x, "dtype") else x
                 for key, x in saved["state"][name].items()
+                if key != "block_order"  # every piece is in C order
             }
         return {**saved, "state": state}, weights
 
@@ -138,7 +146,7 @@ def load(comm: MPI.Intracomm, engine: OwningEngine, partition: Partition, path: 
     def read() -> dict[str, Any]:
         try:
             reader = _Reader(path, _forms(engine, partition), _held(engine, partition))
-            restores.append(snapshot.validate(engine, *reader.read(partition.row_shapes)))
+            restores.append(snapshot.validate(engine, *reader.read(partition)))
         except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
             raise ValueError(f"{path} cannot be loaded here: {error}") from error
         return {"the checkpoint that they found": reader.names}

@@ -1,11 +1,12 @@
 """Which elements each rank updates, and how they travel.
 
 The parameters of one dtype stand end to end, each in C order, and are cut into one share per rank.
+Those that may not be cut are dealt out first.
 Shares travel in rounds, through a buffer whose size does not grow with the model.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from mpi4py import MPI
 from fastopt.formats.dtypes import wide_dtype
 
 ROUND_ELEMENTS = 2**18  # of each rank's share
+WHOLE = 0  # the unit of a parameter that may not be cut
 
 
 class Run(NamedTuple):
@@ -29,19 +31,38 @@ class Round(NamedTuple):
     runs: list[list[Run]]
 
 
+def _owners(sizes: Mapping[int, int], ranks: int) -> tuple[dict[int, int], list[int]]:
+    """Give each parameter, the largest first, to the rank that has least. Returns the loads too."""
+    owners, loads = {}, [0] * ranks
+    for param in sorted(sizes, key=lambda param: -sizes[param]):
+        owners[param] = loads.index(min(loads))
+        loads[owners[param]] += sizes[param]
+    return owners, loads
+
+
+def _ends(total: int, loads: list[int]) -> list[int]:
+    """Where to cut `total` further elements, so that they level the ranks' loads."""
+    least = itertools.accumulate(sorted(loads))
+    level = min((total + load) / count for count, load in enumerate(least, 1))
+    ends = itertools.accumulate((max(level - load, 0) for load in loads[:-1]), initial=0)
+    return [*(min(round(end), total) for end in ends), total]
+
+
 def cut(sizes: Sequence[int], units: Sequence[int], ranks: int) -> list[list[range]]:
     """For each rank, its elements of each parameter. Every cut is at a multiple of the unit."""
-    total, starts = sum(sizes), list(itertools.accumulate(sizes, initial=0))
+    owners, loads = _owners({i: x for i, x in enumerate(sizes) if units[i] == WHOLE}, ranks)
+    divisible = [0 if param in owners else size for param, size in enumerate(sizes)]
+    starts = list(itertools.accumulate(divisible, initial=0))
 
-    def nearest(at: int, size: int, unit: int) -> int:
+    def nearest(param: int, rank: int, end: int) -> int:
+        at, size, unit = end - starts[param], sizes[param], units[param]
+        if param in owners:
+            return size * (rank > owners[param])
         return size if at >= size else min(max((at + unit // 2) // unit * unit, 0), size)
 
     cuts = [
-        [
-            nearest(total * rank // ranks - start, size, unit)
-            for start, size, unit in zip(starts, sizes, units, strict=False)
-        ]
-        for rank in range(ranks + 1)
+        [nearest(param, rank, end) for param in range(len(sizes))]
+        for rank, end in enumerate(_ends(starts[-1], loads))
     ]
     return [list(map(range, first, last)) for first, last in itertools.pairwise(cuts)]
 

@@ -13,35 +13,50 @@ from fastopt.arrays.gradients import Rows
 from fastopt.arrays.memory import HOST
 from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.formats.dtypes import BLOCK, wide_dtype
+from fastopt.rules import Rule
 
-from .lanes import Lane
+from .lanes import WHOLE, Lane
+
+
+def _unit(rule: Rule, shape: tuple[int, ...]) -> int:
+    """Shares are whole tensors or whole rows if the rule needs that, or else blocks of int8."""
+    if rule.needs_whole_tensor:
+        return WHOLE
+    return max(math.prod(shape[1:]), 1) if rule.walks_rows else BLOCK
+
+
+def _piece_shape(rule: Rule, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    if rule.needs_whole_tensor:
+        return shape if size else (0,) * max(len(shape), 1)
+    unit = _unit(rule, shape)
+    return (size // unit, unit) if rule.walks_rows else (size,)
 
 
 class Partition:
     """Every rank has a piece of every parameter, if only an empty one, and so counts its steps."""
 
     def __init__(
-        self, comm: MPI.Intracomm, sources: list[Any], labels: list[str], walks_rows: list[bool]
+        self, comm: MPI.Intracomm, sources: list[Any], labels: list[str], rules: list[Rule]
     ) -> None:
         self.sources, self.labels = sources, labels
         weights = views.weights_in_one_memory(sources, labels)
         views.require_memory(weights[0], HOST, labels[0])
         refuse_overlap(self._operands(weights))
         self.forms = [(array.shape, array.dtype) for array in weights]
-        # Shares are whole rows if the rule walks rows, or else whole blocks of int8 state.
-        self.row_shapes: list[tuple[int, ...]] = [
-            (max(math.prod(array.shape[1:]), 1),) if rows else ()
-            for array, rows in zip(weights, walks_rows, strict=True)
-        ]
+        self.units = [_unit(rule, x.shape) for rule, x in zip(rules, weights, strict=True)]
         self._lanes = {}
         for dtype in dict.fromkeys(array.dtype for array in weights):
             members = [i for i, array in enumerate(weights) if array.dtype == dtype]
             sizes = [weights[i].size for i in members]
-            units = [self.row_shapes[i][0] if walks_rows[i] else BLOCK for i in members]
+            units = [self.units[i] for i in members]
             self._lanes[dtype] = Lane(comm, members, dtype, sizes, units)
         lanes = [self._lanes[array.dtype] for array in weights]
         self.own = [lane.own[i] for i, lane in enumerate(lanes)]
-        self._means = [x.means[i].reshape(-1, *self.row_shapes[i]) for i, x in enumerate(lanes)]
+        self.shapes = [  # of this rank's pieces
+            _piece_shape(rule, array.shape, len(own))
+            for rule, array, own in zip(rules, weights, self.own, strict=True)
+        ]
+        self._means = [lane.means[i].reshape(self.shapes[i]) for i, lane in enumerate(lanes)]
 
     def _operands(self, weights: list[np.ndarray]) -> list[Operand]:
         return [Operand(i, "weights", self.labels[i], x, True) for i, x in enumerate(weights)]
@@ -69,8 +84,8 @@ class Partition:
 
     def pieces(self, flat: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [
-            array[own.start : own.stop].reshape(-1, *row_shape)
-            for array, own, row_shape in zip(flat, self.own, self.row_shapes, strict=True)
+            array[own.start : own.stop].reshape(shape)
+            for array, own, shape in zip(flat, self.own, self.shapes, strict=True)
         ]
 
     def present_pieces(self) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """A data-parallel optimizer in which each rank keeps the state of its own share of the weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
@@ -52,13 +52,11 @@ class Sharded(OwningFront):
         settings = Settings.for_rule(rule, options, "Sharded")
         structure, groups = parse_params(params)
         entries = new_entries(groups, rule, settings, {})
-        sources, walks_rows = [], []
+        sources, rules = [], []
         for entry in entries:
             sources += entry["params"]
-            walks_rows += [parse_group(entry, rule, settings).rule.walks_rows] * len(
-                entry["params"]
-            )
-        self._partition = partition = Partition(self._comm, sources, structure.labels, walks_rows)
+            rules += [parse_group(entry, rule, settings).rule] * len(entry["params"])
+        self._partition = partition = Partition(self._comm, sources, structure.labels, rules)
 
         pieces = iter(partition.present_pieces())
         for entry in entries:
@@ -81,7 +79,7 @@ class Sharded(OwningFront):
         self.engine.follow_options()
         groups, shared = self.engine.groups, dict[str, Any]()
         for number, (options, group) in enumerate(zip(groups.options, groups.groups, strict=True)):
-            values = {**options.values(), "lr": group.lr}
+            values = {"rule": options.rule.name, **options.values(), "lr": group.lr}
             shared |= {f"{name} of group {number}": value for name, value in values.items()}
         return shared
 
@@ -137,7 +135,7 @@ class Sharded(OwningFront):
         return outcomes[0]
 
     @contextmanager
-    def _agreed(self) -> Iterator[OwningEngine]:
+    def _agreed(self, changes: bool = False) -> Iterator[OwningEngine]:
         """The engine, on the weights as they are now, once all ranks agree on its options."""
 
         def look() -> dict[str, Any]:
@@ -145,7 +143,7 @@ class Sharded(OwningFront):
             self.engine.refresh()
             return self._hyperparameters()
 
-        with self.engine.exclusive():
+        with self.engine.exclusive(changes):
             require_equal(on_all_ranks(self._comm, look))
             yield self.engine
 
@@ -156,8 +154,28 @@ class Sharded(OwningFront):
 
     def load(self, path: FilePath) -> None:
         """Restore what `save` wrote, under any number of ranks. A bad folder changes nothing."""
-        with self._agreed() as engine:
+        with self._agreed(changes=True) as engine:
             checkpoint.load(self._comm, engine, self._partition, path)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the weights hold their averages, as in `fastopt.Optimizer`. All ranks
+        must enter it. Each leaves it by itself, so that an exception on one needs no other."""
+        kept: list[tuple[np.ndarray, np.ndarray]] = []
+
+        def enter() -> None:
+            with self._agreed() as engine:
+                weights = self._partition.weights()
+                on_all_ranks(self._comm, lambda: kept.extend((x, x.copy("K")) for x in weights))
+                with self._partition.editing(weights) as engine.sources:
+                    on_all_ranks(self._comm, engine.put_averages)
+
+        def leave() -> None:
+            self.engine.put_back_weights()  # for the low bits
+            views.mark_written(self._partition.sources)
+            while kept:
+                np.copyto(*kept.pop())
+
+        return self.engine.averaging(enter, leave)
 
     def read_master(self) -> Any:
         """The whole weights with their low bits, as new float32 (or float64) arrays."""

@@ -9,7 +9,7 @@ from fastopt import validation
 from fastopt.rules import Rule
 from fastopt.validation import Rate
 
-from .groups import group_defaults, is_mutable, parse_group
+from .groups import completed, group_defaults, is_mutable, parse_group
 from .owned import OwningEngine
 from .settings import Settings
 
@@ -18,7 +18,7 @@ def new_entries(
     groups: list[dict[str, Any]], rule: Rule, settings: Settings, given: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     """The caller's groups as `param_groups`: checked, and with every option filled in."""
-    entries = [{**group_defaults(rule, settings, given), **group} for group in groups]
+    entries = [completed(group, rule, group_defaults(rule, settings, given)) for group in groups]
     for entry in entries:
         entry["state_dtype"] = parse_group(entry, rule, settings, is_new=True).storage.state_dtype
     return entries

@@ -11,7 +11,7 @@ import numpy as np
 from fastopt import validation
 from fastopt.backends.spans import Group
 from fastopt.formats.dtypes import state_dtype_name
-from fastopt.rules import Rule
+from fastopt.rules import BUILTIN, Rule
 from fastopt.state.layout import Storage
 from fastopt.system.extension import same_items
 from fastopt.system.interrupts import uninterrupted
@@ -20,6 +20,8 @@ from .settings import Settings
 
 STORAGE_KEYS = ("ema_decay", "state_dtype")  # of a group, beside its rule's hyperparameters
 _ABSENT = object()
+_BY_NAME = {kind.__name__: kind for kind in BUILTIN}
+_ABOUT_THE_PROBLEM = ("maximize", "bounds")  # and not about one rule, so that all groups inherit
 
 
 def _is_array(value: Any) -> bool:
@@ -55,6 +57,33 @@ def keyword_defaults(rule: Rule) -> dict[str, Any]:
     return {x.name: x.default for x in fields(rule) if x.kw_only}
 
 
+def rule_of(group: Mapping[str, Any], rule: Rule) -> Rule:
+    """A group's own rule if it has one, and else `rule`, which is the optimizer's."""
+    own = group.get("rule")
+    if isinstance(own, Rule):
+        return own
+    if own is not None and not isinstance(own, str):
+        raise TypeError(f"a group's rule must be a name or a rule such as Adam(), not {own!r}")
+    if own in (None, rule.name):
+        return rule
+    return _BY_NAME[validation.choice("a group's rule", own, _BY_NAME)]()
+
+
+def completed(group: Mapping[str, Any], rule: Rule, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A new group with its options filled in. `defaults` are those of the optimizer, whose `rule`
+    lends none of its own hyperparameters to a group that has another."""
+    own = rule_of(group, rule)
+    if own is rule and not isinstance(group.get("rule"), Rule):
+        return {**defaults, **group}
+    inherited = {key: x for key, x in defaults.items() if key not in rule.hyperparameters}
+    shared = [key for key in _ABOUT_THE_PROBLEM if not own.hyperparameters[key]]
+    if "lr_scale" in group and isinstance(group["rule"], str):  # a share of the optimizer's rate
+        shared.append("lr")
+    inherited |= own.hyperparameters | {key: defaults[key] for key in shared if key in defaults}
+    # A name is plain data. Only a rule of one's own cannot be found by it.
+    return {**inherited, **group, "rule": own.name if type(own) in BUILTIN else own}
+
+
 class GroupOptions(NamedTuple):
     """A group's dict, checked."""
 
@@ -72,6 +101,7 @@ def parse_group(
     entry: Mapping[str, Any], rule: Rule, settings: Settings, is_new: bool = False
 ) -> GroupOptions:
     """A new group gets a constructor's checks, and an edited one only those that a step needs."""
+    rule = rule_of(entry, rule)
     values = {x.name: entry.get(x.name, x.default if x.kw_only else _ABSENT) for x in fields(rule)}
     if missing := [name for name, value in values.items() if value is _ABSENT]:
         raise ValueError(f"a group of {rule.name} lacks {missing}")
@@ -92,7 +122,6 @@ class ParamGroups:
 
     def __init__(self, entries: list[dict[str, Any]], rule: Rule, settings: Settings) -> None:
         self.entries, self.rule, self.settings = entries, rule, settings
-        self._keys = (*rule.hyperparameters, *STORAGE_KEYS)
         self.options = [parse_group(entry, rule, settings) for entry in entries]
         self.groups = [Group(options.rule, options.ema_decay) for options in self.options]
         self.rates = [options.rule.lr for options in self.options]  # numbers or schedules
@@ -123,9 +152,12 @@ class ParamGroups:
         self.must_read = any(self._contents)
 
     def _read(self, number: int, entry: dict[str, Any], on_new_form: Callable[[], None]) -> None:
-        self.check_keys(number, entry)
-        contents = {x: plain(entry[x]) for x in self._keys if is_mutable(entry.get(x))}
         old = self.options[number]
+        if (name := rule_of(entry, self.rule).name) != old.rule.name:
+            raise ValueError(f"a group's rule cannot change from {old.rule.name} to {name}")
+        self.check_keys(number, entry)
+        keys = (*old.rule.hyperparameters, *STORAGE_KEYS)
+        contents = {x: plain(entry[x]) for x in keys if is_mutable(entry.get(x))}
         new = parse_group(entry, old.rule, self.settings)
         is_new_form = (new.rule.variant, new.storage) != (old.rule.variant, old.storage)
         self.seen[number] = {}  # so that a change of values that is cut short is made again

@@ -17,17 +17,24 @@ class Guard:
 
     def __init__(self) -> None:
         self.lock: Any = threading.RLock()
-        self._step_closed = threading.Condition(self.lock)
+        self._released = threading.Condition(self.lock)
         self.in_step = False
         self.opener = 0  # the thread that has a step in buckets open, if any
+        self.averager = 0  # the thread that has the averages in the weights' place, if any
+        self.is_held = False  # whether there is either
         _guards.add(self)
 
     def wait_for_step(self, changes: bool = True) -> None:
         """With `lock` held: wait for another thread's open step, and refuse inside one's own."""
         if self.opener == threading.get_ident() or (self.in_step and changes):
             raise RuntimeError("a step is under way on this thread: call this once it has ended")
-        while self.opener:
-            self._step_closed.wait()
+        if changes and self.averager == threading.get_ident():
+            raise RuntimeError(
+                "inside averaged() the weights hold their averages: step, load or change the "
+                "optimizer once that block has ended"
+            )
+        while self.opener or (changes and self.averager):
+            self._released.wait()
 
     @contextmanager
     def exclusive(self, changes: bool = True) -> Iterator[None]:
@@ -49,13 +56,31 @@ class Guard:
             with self.lock:
                 self.wait_for_step()
                 prepare()
-                self.opener = threading.get_ident()
+                self.opener, self.is_held = threading.get_ident(), True
             try:
                 yield
             finally:
                 with self.lock:
-                    self.opener = 0
-                    self._step_closed.notify_all()
+                    self.opener, self.is_held = 0, False
+                    self._released.notify_all()
+
+    @contextmanager
+    def averaging(self, enter: Callable[[], None], leave: Callable[[], None]) -> Iterator[None]:
+        """Between `enter` and `leave` anyone may look and save, and no one may change anything.
+        `leave` also follows an `enter` that failed. An inner block does nothing."""
+        has_begun = False
+        try:
+            if self.averager != threading.get_ident():
+                with self.exclusive(), uninterrupted():
+                    self.averager, self.is_held, has_begun = threading.get_ident(), True, True
+                    enter()
+            yield
+        finally:
+            if has_begun:
+                with uninterrupted(), self.lock:
+                    self.averager, self.is_held = 0, False
+                    self._released.notify_all()
+                    leave()
 
 
 class _Abandoned:
@@ -74,7 +99,8 @@ def _abandon_those_in_use() -> None:
     for guard in _guards:
         if isinstance(guard.lock, _Abandoned):
             continue
-        if guard.opener in (0, threading.get_ident()) and guard.lock.acquire(blocking=False):
+        is_ours = {guard.opener, guard.averager} <= {0, threading.get_ident()}
+        if is_ours and guard.lock.acquire(blocking=False):
             guard.lock.release()
         else:
             guard.lock = _Abandoned()

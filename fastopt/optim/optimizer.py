@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -52,7 +52,7 @@ class Optimizer(OwningFront):
         """
         engine = self.engine
         with engine.lock:
-            if engine.in_step or engine.opener:
+            if engine.in_step or engine.is_held:
                 engine.wait_for_step()
             try:
                 engine.in_step, extras = True, engine.extras(grad_scale, zero_grads)
@@ -118,6 +118,16 @@ class Optimizer(OwningFront):
             None if x is None else x.transpose(tuple(range(x.ndim))) for x in averages
         )
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the weights hold their averages. Afterwards they have their old bits.
+
+            with opt.averaged():
+                validate()
+
+        The average is the moving one in a group with `ema_decay`, and else the rule's own.
+        """
+        return self.engine.averaging(self.engine.put_averages, self.engine.put_back_weights)
+
     def read_master(self) -> Any:
         """The weights with their low bits, as new float32 (or float64) arrays on the host."""
         with self._refreshed() as engine:
@@ -138,17 +148,17 @@ class Optimizer(OwningFront):
 
     def lookahead(self) -> Any:
         """SGD's look-ahead point θ − ημm, as new host arrays: take the next gradient there."""
-        if not isinstance(self.engine.groups.rule, rules.SGD):
-            raise TypeError("lookahead needs a fastopt.SGD")
+        if not any(isinstance(x.rule, rules.SGD) for x in self.engine.groups.options):
+            raise TypeError("lookahead needs a fastopt.SGD, or a group with that rule")
         with self._refreshed() as engine:
             if not (engine.in_step or engine.opener):
                 engine.follow_options()
             points = engine.read_master()
             for index, weights in enumerate(engine.weights()):
                 point, group = points[index], engine.parameters[index].group
-                if momentum := group.rule.hyperparameters["momentum"]:
+                if isinstance(group.rule, rules.SGD) and group.rule.momentum:
                     buffer = engine.read_state(index, "momentum_buffer").astype(point.dtype)
-                    point -= group.lr * momentum * buffer
+                    point -= group.lr * group.rule.momentum * buffer
                 points[index] = np.asarray(point, weights.dtype)
             return engine.structure.unflatten(points)
 

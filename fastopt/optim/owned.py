@@ -18,7 +18,9 @@ from fastopt.dispatch.plans import Call
 from fastopt.formats import int8, low_bits
 from fastopt.formats.dtypes import FLOAT32, INT8_CODES, wide_dtype
 from fastopt.rules import Rule
+from fastopt.state import averages
 from fastopt.state.holder import Holder
+from fastopt.state.rows import start_rows
 from fastopt.system.interrupts import uninterrupted
 
 from .batch import Member
@@ -37,8 +39,9 @@ class _FixedGroups(ParamGroups):
         super().__init__(entries, rule, settings)
 
     def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
-        known = (*self.rule.hyperparameters, *STORAGE_KEYS, "params", "name")
-        validation.known_options(f"a group of {self.rule.name}", entry, known)
+        rule = self.options[number].rule
+        known = (*rule.hyperparameters, *STORAGE_KEYS, "params", "name", "rule")
+        validation.known_options(f"a group of {rule.name}", entry, known)
         if entry.get("params") is not self._params[number]:
             raise ValueError("param_groups' options can be edited, but not its groups or params")
 
@@ -64,6 +67,7 @@ class OwningEngine(Engine):
         self.ids = list(range(structure.count))  # a load gives each its saved position
         self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
+        self.set_aside: dict[int, dict[str, Array]] = {}  # what the averages have displaced
         labels = structure.labels
         weights = views.weights_in_one_memory(self.sources, labels)
         refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
@@ -134,7 +138,8 @@ class OwningEngine(Engine):
                 self._unstarted = self._still_unstarted()
                 weights = self.weights() if self._unstarted else []
                 for index, name in self._unstarted:
-                    assign(self.states[index][name], weights[index])
+                    own = self.set_aside.get(index, {}).get(averages.TRAIN_WEIGHTS, weights[index])
+                    assign(self.states[index][name], own)
                 if any(checksum is not None for checksum in self._unstarted.values()):
                     self.expose_state()
         super().follow_edits()
@@ -198,6 +203,26 @@ class OwningEngine(Engine):
                 self.memory.put(state["low_bits"], ..., remainder)
             self.memory.put(weights, ..., values)
 
+    def put_averages(self) -> None:
+        """Overwrite the weights, until `put_back_weights`."""
+        self.settle()
+        weights = self.refresh()
+        if not any(x.storage.ema or x.rule.averaging for x in self.groups.options):
+            raise ValueError("there is no average: give ema_decay, or use a rule that keeps one")
+        views.mark_written(self.sources)
+        for index, state in enumerate(self.contents()):
+            rule = self.parameters[index].group.rule
+            if average := averages.average_in(state, rule, state["step"]):
+                self.set_aside[index] = averages.set_aside(weights[index], state)
+                averages.put_average(weights[index], state, average, rule.bounds)
+
+    def put_back_weights(self) -> None:
+        views.mark_written(self.sources)
+        while self.set_aside:
+            index, kept = self.set_aside.popitem()
+            weights = views.writable(self.sources[index], self.structure.labels[index])
+            averages.put_back(weights, self.states[index], kept)
+
     def read_state(self, index: int, name: str) -> np.ndarray:
         """One of the rule's arrays as values on the host, shaped like the parameter."""
         parameter, state = self.parameters[index], self.states[index]
@@ -215,11 +240,5 @@ class OwningEngine(Engine):
             raise ValueError(
                 f"{parameter.label} has no rows, or int8 blocks that reach across them"
             )
-        if "row_var" in state:
-            raise ValueError(f"the rows of {parameter.label} share Adafactor's col_var")
         rows = row_indices(indices, weights.shape[0], "indices").ravel()
-        initial = {x.name: x.initial for x in parameter.group.rule.declared_states}
-        for name, array in state.items():
-            from_weights = name == "ema" or initial.get(name) == "weights"
-            values = self.memory.take(weights, rows) if from_weights else initial.get(name, 0)
-            self.memory.put(array, (slice(None), rows) if name == "history" else rows, values)
+        start_rows(state, parameter.group.rule, weights, rows)

@@ -10,6 +10,7 @@ from fastopt import validation
 from fastopt.arrays import views
 from fastopt.arrays.memory import Array, assign, on_host
 from fastopt.checkpoint import rates
+from fastopt.state.averages import TRAIN_WEIGHTS
 from fastopt.state.declaration import Stateful
 from fastopt.state.holder import Holder
 from fastopt.system.interrupts import uninterrupted
@@ -34,6 +35,7 @@ def described_groups(engine: OwningEngine) -> list[dict[str, Any]]:
     names = (name for _, name in pairs)
     return [
         {**entry, **options.values(), "params": [next(names) for _ in entry["params"]], "lr": lr}
+        | ({"rule": options.rule.name} if "rule" in entry else {})
         for entry, options, lr in zip(
             groups.entries, groups.options, rates.describe(groups.rates), strict=True
         )
@@ -48,13 +50,15 @@ def live(engine: OwningEngine) -> tuple[dict[str, Any], dict[str, Array]]:
     """A state dict and the weights by name. Both hold the arrays in use, wherever they are."""
     engine.settle()
     weights, names = engine.refresh(), engine.structure.names
-    saved = {
+    saved: dict[str, Any] = {
         "rule": engine.groups.rule.name,
         "step": engine.steps_taken(),
         "options": described_options(engine),
         "param_groups": described_groups(engine),
         "state": dict(zip(names, engine.contents(), strict=True)),
     }
+    for index, kept in engine.set_aside.items():
+        saved["state"][names[index]].update(kept)
     return saved, dict(zip(names, weights, strict=True))
 
 
@@ -63,8 +67,8 @@ def take(engine: OwningEngine, copy: bool) -> dict[str, Any]:
     saved, _ = live(engine)
     if not copy:
         engine.expose_state()
-    for own in saved["state"].values():
-        for key in own.keys() - counter_keys(engine.groups.rule):
+    for own, parameter in zip(saved["state"].values(), engine.parameters, strict=True):
+        for key in own.keys() - counter_keys(parameter.group.rule):
             own[key] = np.array(on_host(own[key]), copy=copy or None)
     return saved
 
@@ -76,6 +80,11 @@ def _require_keys(what: str, value: Any, keys: Any) -> None:
 def _require_same(what: str, saved: Any, own: Any) -> None:
     if saved != own:
         raise ValueError(f"the saved {what} is {saved!r}, but this optimizer's is {own!r}")
+
+
+def _require_like(saved: Array, own: Array, label: str) -> None:
+    views.require_shape(saved, own.shape, label)
+    views.require_dtype(saved, own.dtype, label)
 
 
 def checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[str, Any]], Commit]:
@@ -90,15 +99,20 @@ def checked_groups(engine: OwningEngine, saved_groups: Any) -> tuple[list[dict[s
     ):
         what, own = f"saved group {number}", options.values()
         needed = {*own, "params"} - keyword_defaults(options.rule).keys()
-        if missing := needed - validation.mapping(what, saved).keys():
+        name = validation.mapping(what, saved).get("rule") or engine.groups.rule.name
+        _require_same(f"rule of group {number}", name, options.rule.name)
+        if missing := needed - saved.keys():
             raise ValueError(f"{what} lacks {sorted(missing)}")
         own_names = [next(names) for _ in entries[number]["params"]]
         _require_keys(what, dict.fromkeys(saved["params"]), own_names)
         _require_same("state_dtype", saved["state_dtype"], own["state_dtype"])
     loaded, commit = rates.rebuild((saved["lr"] for saved in saved_groups), engine.groups.rates)
     checked = [
-        {**keyword_defaults(engine.groups.rule), **saved, "params": entry["params"], "lr": lr}
-        for saved, entry, lr in zip(saved_groups, entries, loaded, strict=True)
+        {**keyword_defaults(options.rule), **saved, "lr": lr}
+        | {key: entry[key] for key in ("params", "rule") if key in entry}
+        for saved, entry, options, lr in zip(
+            saved_groups, entries, engine.groups.options, loaded, strict=True
+        )
     ]
     for number, entry in enumerate(checked):
         engine.groups.check_keys(number, entry)
@@ -136,8 +150,7 @@ def validate(
     if weights is not None:
         validation.same_names("the saved set of weights", weights, targets)
         for name, target in targets.items():
-            views.require_shape(weights[name], target.shape, f"the saved parameter {name!r}")
-            views.require_dtype(weights[name], target.dtype, f"the saved parameter {name!r}")
+            _require_like(weights[name], target, f"the saved parameter {name!r}")
     _require_same("rule", saved["rule"], groups.rule.name)
     steps_taken = validation.integer("the saved step", saved["step"], 0)
     _require_keys("the saved options", saved["options"], _SAVED_OPTIONS)
@@ -149,9 +162,15 @@ def validate(
     for loaded, present in zip(options, groups.options, strict=True):
         _require_same("rowwise", loaded.rule.walks_rows, present.rule.walks_rows)
     contents = [
-        _found(saved["state"][x], label, groups.rule)
-        for x, label in zip(names, labels, strict=True)
+        _found(saved["state"][name], label, options[number].rule)
+        for name, label, number in zip(names, labels, engine.group_numbers, strict=True)
     ]
+    # State that was saved inside `averaged()` brings the weights that training goes on from.
+    sources = dict(weights or {})
+    for name, found in zip(names, contents, strict=True):
+        if TRAIN_WEIGHTS in found:
+            sources[name] = found.pop(TRAIN_WEIGHTS)
+            _require_like(sources[name], targets[name], f"the saved {TRAIN_WEIGHTS} of {name!r}")
     in_order = dict.fromkeys(name for group in saved["param_groups"] for name in group["params"])
     ids = {name: id for id, name in enumerate(in_order)}
     members = engine.members_from(contents, options, [ids[x] for x in names], loading=True)
@@ -160,10 +179,10 @@ def validate(
 
     @uninterrupted()
     def restore() -> None:
-        if weights is not None:
+        if sources:
             views.mark_written(engine.sources)
-            for name, target in targets.items():
-                copy(target, weights[name])
+        for name, source in sources.items():
+            copy(targets[name], source)
         for entry, loaded in zip(groups.entries, entries, strict=True):
             entry.update(loaded)
         load_schedules()

@@ -98,9 +98,11 @@ def _latest(history: History) -> str:
 
 
 def _require_plain_momentum(opt: Optimizer) -> None:
-    if not isinstance(opt.engine.groups.rule, rules.SGD):
-        raise TypeError("lookahead=True needs a fastopt.SGD")
-    if any(group["nesterov"] for group in opt.param_groups):
+    groups = zip(opt.param_groups, opt.engine.groups.options, strict=True)
+    under_sgd = [group for group, options in groups if isinstance(options.rule, rules.SGD)]
+    if not under_sgd:
+        raise TypeError("lookahead=True needs a fastopt.SGD, or a group with that rule")
+    if any(group["nesterov"] for group in under_sgd):
         raise ValueError("lookahead=True is another form of nesterov=True: use only one of them")
 
 

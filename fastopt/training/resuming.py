@@ -14,7 +14,7 @@ from .history import History
 
 Options = list[dict[str, Any]]  # those of the whole optimizer, and then each group's
 
-_MUST_MATCH = {"params", "state_dtype", "master_weights", "rowwise"}
+_MUST_MATCH = {"params", "state_dtype", "master_weights", "rowwise", "rule"}
 
 
 def _parts(values: Mapping[str, Any], run: Mapping[str, Any]) -> tuple[History, Options, Any]:
@@ -47,13 +47,16 @@ def resume(
 ) -> tuple[History, Callable[[], None]]:
     """Load `path` if it exists. Returns the history so far, and what saves the run."""
     groups, history = engine.groups, History()
-    defaults = asdict(Settings()) | {x.name: x.default for x in fields(groups.rule)}
+    settings = asdict(Settings())
+    of_rules = [{x.name: x.default for x in fields(options.rule)} for options in groups.options]
+    defaults = [settings, *(settings | own for own in of_rules)]
     changes: Options = []
 
     def read(values: Mapping[str, Any]) -> History:
         history, saved, before = _parts(values, run)
-        for now, then, own in zip(asked, before or [None] * len(asked), saved, strict=False):
-            changes.append(changed := _changes(now, then, own, defaults))
+        before = before or [None] * len(asked)
+        for now, then, own, default in zip(asked, before, saved, defaults, strict=False):
+            changes.append(changed := _changes(now, then, own, default))
             now.update((then or now) | changed)
             if "lr" in changed:
                 if rates.learns(changed.pop("lr")) and rates.learns(own.get("lr")):
@@ -70,7 +73,7 @@ def resume(
             engine.follow_options()
             for number, (entry, rate) in enumerate(zip(groups.entries, given_rates, strict=True)):
                 entry.update(changes[number])
-                if rate == defaults["lr"] and not groups.groups[number].lr:
+                if rate == of_rules[number]["lr"] and not groups.groups[number].lr:
                     entry["lr"] = rate  # beside a rate that has run out, even a default is meant
     section = {"run": run, "asked": asked}
     return history, lambda: files.save(engine, path, fit=section | {"history": vars(history)})

@@ -116,6 +116,40 @@ def check_groups_dtypes_layouts_and_schedules(comm, folder):
     assert sharded.lr == alone.lr
 
 
+def check_groups_with_rules_of_their_own(comm, folder):
+    def build(cls, *arguments, rule="Adafactor"):
+        params = model()
+        first = {"params": {"table": params.pop("table"), "none": params.pop("none")}, "rule": rule}
+        return cls([first, {"params": params}], rules.AdamW(), *arguments)
+
+    sharded, alone = build(Sharded, comm), build(fastopt.Optimizer)
+    run(comm, sharded, alone, range(2))
+    sharded.save(folder / "mixed")
+    resumed = build(Sharded, MPI.COMM_SELF)
+    resumed.load(folder / "mixed")
+    run(MPI.COMM_SELF, resumed, alone, [2])
+    assert_same_bits(resumed, alone)
+    if comm.size > 1:
+        with pytest.raises(ValueError, match="differ in rule of group 0"):
+            build(Sharded, comm, rule="Adam" if comm.rank else "RAdam")
+
+
+def check_averaged_weights_are_those_of_one_process(comm, folder):
+    for rule, options in ((rules.ScheduleFreeAdamW(0.1), {}), (rules.LAMB(), {"ema_decay": 0.5})):
+        sharded, alone = pair(comm, rule, bfloat16, **options)
+        run(comm, sharded, alone, range(2))
+        with sharded.averaged(), alone.averaged():
+            assert_same_bits(sharded, alone)
+            sharded.save(folder / "averaged")
+            with pytest.raises(RuntimeError, match="inside averaged"):
+                sharded.step(gradients(0, comm.rank))
+        assert_same_bits(sharded, alone)
+        resumed = Sharded(model(bfloat16), rule, MPI.COMM_SELF, **options)
+        resumed.load(folder / "averaged")
+        assert_same_bits(resumed, alone)
+        comm.Barrier()
+
+
 def check_ranks_start_from_the_first_ones_weights(comm, folder):
     params = {name: np.asarray(x + comm.rank) for name, x in model().items()}
     opt = Sharded(params, rules.Adam(), comm, ema_decay=0.5)
@@ -225,6 +259,11 @@ CHECKPOINTED = [
     (rules.NAdam(lr=0.01), bfloat16, {"state_dtype": "int8", "ema_decay": 0.9}),
     (rules.AdaDec(window=3), np.float32, {}),
     (rules.Adagrad(rowwise=True), np.float16, {"master_weights": False}),
+    (rules.Adam(rowwise=True, bounds=(-1, 1)), np.float32, {}),
+    (rules.Adafactor(), bfloat16, {"ema_decay": 0.9}),
+    (rules.LAMB(), np.float32, {"state_dtype": "int8"}),
+    (rules.ScheduleFreeAdamW(warmup_steps=3), np.float32, {}),
+    (rules.ASGD(t0=1), np.float32, {}),
 ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from rank_checks import assert_passed, launch, names_in
 
-from fastopt.mpi.lanes import cut
+from fastopt.mpi.lanes import WHOLE, cut
 
 SCRIPT = Path(__file__).with_name("mpi_ranks.py")
 MPIEXEC = Path(sysconfig.get_path("scripts"), "mpiexec")
@@ -35,3 +35,11 @@ def test_shares_cover_everything_once_and_start_on_units(ranks):
         assert [index for piece in pieces for index in piece] == list(range(size))
         assert all(piece.start % unit == 0 for piece in pieces if piece)
     assert max(sum(map(len, share)) for share in shares) <= sum(sizes) / ranks + 129
+
+
+def test_whole_tensors_go_to_one_rank_and_the_rest_levels_the_shares():
+    sizes, units = [300, 900, 5000, 800, 400], [WHOLE, WHOLE, 1, WHOLE, WHOLE]
+    shares = cut(sizes, units, 4)
+    for param in (0, 1, 3, 4):
+        assert sorted(len(share[param]) for share in shares) == [0, 0, 0, sizes[param]]
+    assert [sum(map(len, share)) for share in shares] == [1850] * 4

@@ -1,0 +1,31 @@
+"""What `Optimizer` does to its state between steps, on a device and on the host alike."""
+
+import numpy as np
+import pytest
+from devices import no_simulated_probe, on_device, upload  # noqa: F401
+from table import bfloat16, bits, normal
+
+import fastopt
+from fastopt import rules
+
+pytestmark = on_device
+SHAPE = (4, 5)
+
+
+def twins(rule, dtype, **options):
+    """After a step on the host, which the device's optimizer takes over."""
+    host = fastopt.Optimizer(normal(SHAPE, dtype), rule, **options)
+    host.step(normal(SHAPE, seed=1))
+    host.step(normal(SHAPE, seed=2))
+    device = fastopt.Optimizer(upload(host.params), rule, **options)
+    device.load_state_dict(host.state_dict())
+    return host, device
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("ema_decay", [None, 0.5])
+def test_averaged(dtype, ema_decay):
+    host, device = twins(rules.ScheduleFreeAdamW(0.1), dtype, ema_decay=ema_decay)
+    with host.averaged(), device.averaged():
+        assert bits(device) == bits(host)
+    assert bits(device) == bits(host)
