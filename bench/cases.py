@@ -71,7 +71,9 @@ def _sized(number: int, label: str, size: int, target: float | None) -> Case:
 
 
 def _every_rule() -> list[Case]:
-    named = {rule.__name__: rule() for rule in rules.BUILTIN if rule is not rules.AdamW}
+    named = {
+        rule.__name__: rule() for rule in rules.BUILTIN if rule not in (rules.AdamW, rules.Muon)
+    }
     named["SGD, momentum"] = rules.SGD(momentum=0.9)
     works = {name: Work(rule, [64 * M]) for name, rule in named.items()}
     return [

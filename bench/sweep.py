@@ -65,7 +65,7 @@ def bytes_per_weight(work: Work) -> float:
 
 
 def formats() -> Entries:
-    every_rule = [rule() for rule in rules.BUILTIN if rule is not rules.Adam] + [
+    every_rule = [rule() for rule in rules.BUILTIN if rule not in (rules.Adam, rules.Muon)] + [
         rules.SGD(momentum=0.9)
     ]
     for rule, (name, (dtype, options)), backend in itertools.product(

@@ -23,6 +23,7 @@ from .backends.numba.handle import open_handle, with_each_gradient
 from .backends.numba.jit_step import Rows, take_step
 from .backends.spans import Span
 from .dispatch.ledger import StepInfo
+from .dispatch.planner import Planner
 from .dispatch.plans import Call
 from .dispatch.validate import ValidatedCall
 from .dispatch.verify import probe
@@ -49,6 +50,11 @@ def _spans_of(engine: OwningEngine, weights: list[Any]) -> list[Span]:
         raise ValueError(f"compiled code on the host cannot update arrays on {engine.memory}")
     if check in ("sample", "full"):
         raise ValueError(f"check={check!r} needs the interpreter at every step: use 'probe'")
+    for rule in (parameter.group.rule for parameter in engine.parameters):
+        if rule.orthogonalises:
+            raise ValueError(
+                f"{rule.name} cannot be lent: its matrix products need the interpreter"
+            )
     call: Call = weights, [None] * len(weights), [], []
     validated = ValidatedCall(engine.parameters, HOST, call, [own[i] for i in engine.ids], False)
     if validated.staging.copied:
@@ -75,7 +81,7 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
         plan.configure(extras)
         plan.prepare()
         if engine.settings.check == "probe":
-            probe(with_each_gradient(*spans), extras, "numba")
+            probe(with_each_gradient(*spans), extras, Planner("numba", HOST))
         geometries = [(x.shape, p.order) for x, p in zip(weights, engine.parameters, strict=True)]
         batches, entries = engine.batches, list(map(dict, engine.groups.entries))
         with open_handle(plan, spans, geometries, bool(engine.groups.schedules)) as handle:

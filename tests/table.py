@@ -16,8 +16,8 @@ FLOATS = [np.float32, np.float64, np.float16, bfloat16]
 BACKENDS = os.environ.get("FASTOPT_TEST_BACKENDS", "numpy,c,numba").split(",")
 KERNEL_BACKENDS = [name for name in BACKENDS if name != "numpy"]
 
-# Each rule at its defaults, by name.
-PLAIN = {rule.__name__: rule() for rule in rules.BUILTIN}
+# Each rule at its defaults, by name. Muon takes only matrices, and has tests of its own.
+PLAIN = {rule.__name__: rule() for rule in rules.BUILTIN if not rule.orthogonalises}
 
 # And with every option that changes its arithmetic.
 VARIANTS = {

@@ -1,7 +1,7 @@
 """The interface between the dispatcher and a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,10 @@ class Plan(ABC):
         None of the operands was copied to make the spans.
         """
         return None
+
+    def watch(self, positions: Collection[int]) -> dict[int, Array]:
+        """A dict in which steps will leave these spans' orthogonalised directions, for a check."""
+        return {}
 
     def prepare(self) -> None:
         """Compile, and start threads, now rather than in the first step."""

@@ -1,7 +1,7 @@
 """What the dispatcher hands a backend, and what it gets back."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import ml_dtypes
 import numpy as np
@@ -90,6 +90,23 @@ class Group:
         self.lr = self._words[_LR_WORD] = lr  # type: ignore[call-overload]
 
 
+class Whole(Protocol):
+    """The tensor that a parameter is a shard of, for a rule that orthogonalises it.
+
+    Both methods take and return arrays of the gradients' library, with their axes in the tensor's
+    own order. Each step calls them once for every shard that has a gradient, an empty one included,
+    in the order of the parameters' ids.
+    """
+
+    shape: tuple[int, ...]
+
+    def gather(self, part: Any) -> Any:
+        """The whole, from every rank's part."""
+
+    def part_of(self, whole: Any) -> Any:
+        """This rank's part."""
+
+
 @dataclass(slots=True)
 class Span:
     """One parameter in one step. Its arrays are flat, contiguous and in one memory."""
@@ -107,6 +124,8 @@ class Span:
     copy: Array | None = None
     shape: tuple[int, ...] = ()  # of the parameter
     sums: Array | None = None  # if the rule sums over the tensor
+    order: tuple[int, ...] = ()  # of the parameter's axes in the flat arrays, slowest first
+    whole: Whole | None = None
 
     @property
     def rule(self) -> Rule:

@@ -65,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
-    """Formats and extras are written apart from rules, so by default only AdamW meets them all."""
+    """Formats and extras are written apart from rules, so by default only AdamW meets them all.
+    A rule that has passes of its own meets the extras too."""
     for kind in kinds:
         for rule, storage, step in itertools.product(
             kind.examples(), _WIDE + _NARROW, ("plain", "fused", "sparse")
@@ -73,8 +74,10 @@ def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
             if step == "plain":
                 needed = storage in _WIDE or rule == rules.AdamW()
             else:
-                needed = storage in _WIDE and (rule == rules.AdamW() or rule.walks_rows)
-            if (needed or exhaustive) and (step, storage.state_dtype) != ("sparse", "int8"):
+                has_own_passes = rule.walks_rows or rule.needs_whole_tensor
+                needed = storage in _WIDE and (rule == rules.AdamW() or has_own_passes)
+            is_refused = step == "sparse" and (rule.needs_dense or storage.state_dtype == "int8")
+            if (needed or exhaustive) and not is_refused:
                 yield Case(rule, storage, step)
 
 
@@ -92,7 +95,8 @@ def _check(case: Case, backend: str) -> None:
     options: dict[str, Any] = {"state_dtype": state_dtype, "master_weights": master_weights}
     extras: dict[str, Any] = {}
     if step == "fused":
-        rule = rule.edited(weight_decay=0.1, maximize=True, decoupled_weight_decay=False)
+        rule = rule.edited(weight_decay=0.1, maximize=True, bounds=(-1.0, 2.0))
+        rule = rule if rule.orthogonalises else rule.edited(decoupled_weight_decay=False)
         options |= {"max_grad_norm": 9.0, "max_grad_value": 0.3, "ema_decay": 0.9}
         extras = {"grad_scale": 2.0, "zero_grads": True, "copy_to": normal(SHAPE, BFLOAT16)}
     opt = Optimizer(normal(SHAPE, weights), rule, backend=backend, check="full", **options)

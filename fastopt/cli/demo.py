@@ -1,6 +1,7 @@
 """Verify and time each rule on each backend, then train a small network with each."""
 
 import argparse
+import math
 import timeit
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,6 +30,8 @@ _RULES = {
 }
 VERIFIED_STEPS = 2  # the second reads the state that the first wrote
 TIMED_STEPS = 7
+MOST_ROWS = 32  # of the timed matrix; the time of Muon's products grows with them
+_NAME_WIDTH = max(map(len, _RULES)) + 1
 EPOCHS, BATCH_SIZE, SAMPLES = 30, 50, 600
 
 
@@ -47,16 +50,20 @@ def _race(rule: rules.Rule, start: np.ndarray, grad: np.ndarray, contenders: lis
     expected = reference.params
     del reference
     # The gradient is the same at each step, so nothing cancels: a few roundings cover the error.
-    budget = 1e-6 * (np.abs(start) + 10 * np.abs(expected - start))
+    # A matrix product spreads its errors over all the weights.
+    moved = np.abs(expected - start)
+    budget = 1e-6 * (np.abs(start) + 10 * moved + 100 * moved.mean() * rule.orthogonalises)
 
-    row = f"{rule.name:<9}{baseline * 1e3:>10.1f}"
+    row = f"{rule.name:<{_NAME_WIDTH}}{baseline * 1e3:>10.1f}"
     for backend in contenders:
         opt = Optimizer(start.copy(), rule, backend=backend)
         for _ in range(VERIFIED_STEPS):
             opt.step(grad)
         if not (right := np.abs(opt.params - expected) <= budget).all():  # NaN is not right
-            at = right.argmin()
-            found = f"weight {at} is {opt.params[at]}, but the reference has {expected[at]}"
+            at = np.unravel_index(right.argmin(), right.shape)
+            found = (
+                f"weight {right.argmin()} is {opt.params[at]}, but the reference has {expected[at]}"
+            )
             raise VerificationError(f"{rule.name} on the {backend} backend: {found}")
         seconds = np.median(timeit.repeat(partial(opt.step, grad), number=1, repeat=TIMED_STEPS))
         row += f"  |{seconds * 1e3:>8.2f}{traffic / seconds / 1e9:>7.1f}{baseline / seconds:>9.0f}x"
@@ -69,10 +76,16 @@ def _show_speed(chosen: list[rules.Rule], size: int) -> None:
         print(f"  {name}: {backends.describe(name)}")
     contenders = [name for name in ("c", "numba") if not backends.why_unavailable(name)]
     print("  numpy: the float64 reference, on one thread, written for clarity and not for speed\n")
-    print(f"{'numpy':>19}" + "".join(f"  |{name:^25}" for name in contenders).rstrip())
-    print(f"{'rule':<9}{'ms':>10}" + f"  |{'ms':>8}{'GB/s':>7}{'speed-up':>10}" * len(contenders))
+    print(
+        f"{'numpy':>{_NAME_WIDTH + 10}}" + "".join(f"  |{name:^25}" for name in contenders).rstrip()
+    )
+    print(
+        f"{'rule':<{_NAME_WIDTH}}{'ms':>10}"
+        + f"  |{'ms':>8}{'GB/s':>7}{'speed-up':>10}" * len(contenders)
+    )
 
-    start, grad = np.random.default_rng(0).standard_normal((2, size), np.float32)
+    rows = math.gcd(size, MOST_ROWS)
+    start, grad = np.random.default_rng(0).standard_normal((2, rows, size // rows), np.float32)
     for rule in (bar := tqdm(chosen, leave=False, disable=None)):
         bar.set_description(rule.name)
         row = _race(rule, start, grad, contenders)
@@ -85,8 +98,12 @@ def _show_training(chosen: list[rules.Rule]) -> dict[str, History]:
     backend = backends.choose("auto", HOST)
     print(f"\nA small network that tells three spirals apart, trained on the {backend} backend\n")
     shown = (1, EPOCHS // 6, EPOCHS // 2, EPOCHS)
-    print(f"{'loss in':>21}")
-    print(f"{'rule':<9}" + "".join(f"{f'epoch {n}':>12}" for n in shown) + "   held-out accuracy")
+    print(f"{'loss in':>{_NAME_WIDTH + 12}}")
+    print(
+        f"{'rule':<{_NAME_WIDTH}}"
+        + "".join(f"{f'epoch {n}':>12}" for n in shown)
+        + "   held-out accuracy"
+    )
     data, held_out, histories = spirals(SAMPLES, seed=0), spirals(SAMPLES, seed=1), {}
     for rule in chosen:
         network = Network()
@@ -96,7 +113,7 @@ def _show_training(chosen: list[rules.Rule]) -> dict[str, History]:
             opt, network.loss_and_grads, data, epochs=EPOCHS, batch_size=BATCH_SIZE, progress=False
         )
         losses = "".join(f"{history.loss[epoch - 1]:>12.4f}" for epoch in shown)
-        print(f"{rule.name:<9}{losses}{network.accuracy(*held_out):>20.1%}", flush=True)
+        print(f"{rule.name:<{_NAME_WIDTH}}{losses}{network.accuracy(*held_out):>20.1%}", flush=True)
     return histories
 
 

@@ -18,13 +18,14 @@ def spirals(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Network:
-    """Layers of tanh units under a softmax. `params` holds each layer's matrix and bias."""
+    """Layers of tanh units under a softmax. `params` holds each layer's matrix and bias. A bias
+    is a matrix of one row, so that Muon can take it too."""
 
     def __init__(self, widths: Sequence[int] = (2, 32, 32, CLASSES)) -> None:
         rng, self.params = np.random.default_rng(0), []
         for inputs, outputs in itertools.pairwise(widths):
             matrix = rng.normal(0, inputs**-0.5, (inputs, outputs))
-            self.params += [matrix.astype(np.float32), np.zeros(outputs, np.float32)]
+            self.params += [matrix.astype(np.float32), np.zeros((1, outputs), np.float32)]
 
     def _forward(self, points: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """Each layer's input, and the log-probabilities."""
@@ -44,6 +45,6 @@ class Network:
         wanted = np.eye(CLASSES, dtype=np.float32)[labels]
         error, grads = (np.exp(log_p) - wanted) / len(labels), list[np.ndarray]()
         for layer_input, matrix in zip(inputs[::-1], self.params[-2::-2], strict=True):
-            grads[:0] = layer_input.T @ error, error.sum(axis=0)
+            grads[:0] = layer_input.T @ error, error.sum(axis=0, keepdims=True)
             error = error @ matrix.T * (1 - layer_input**2)
         return float(-np.sum(log_p * wanted) / len(labels)), grads

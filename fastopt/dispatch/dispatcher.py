@@ -10,12 +10,13 @@ import numpy as np
 from fastopt import backends
 from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.backends.plan import Plan
-from fastopt.backends.spans import Extras
+from fastopt.backends.spans import Extras, Whole
 from fastopt.backends.sums import SUM_COLUMNS, SUM_TENSORS, UPDATE
 from fastopt.errors import NonFiniteGradientError
 from fastopt.system.interrupts import uninterrupted
 
 from .ledger import Ledger, Skips, StepInfo
+from .planner import Planner
 from .plans import Call, KeptPlan, pattern_of, viewed
 from .validate import Parameter, ValidatedCall, in_weights_order
 from .verify import Check, probe
@@ -55,13 +56,15 @@ class Dispatcher:
         """`around` is called with the function that writes each step, and must call it."""
         self.parameters, self.memory, self._check, self._around = parameters, memory, check, around
         self._first_group = parameters[0].group
-        in_c_library = all(parameter.group.rule.kind is not None for parameter in parameters)
+        in_c_library = all(x.group.rule.runs_in_c for x in parameters)
         self.backend = backends.choose(backend, memory, in_c_library)
+        self._planner = Planner(self.backend, memory)
         self.counter = memory.zeros((1,), np.dtype(np.int64))
         self.latest: KeptPlan | None = None  # the one last found or kept
         self._kept: dict[Hashable, KeptPlan] = {}
         self._compares = check in ("sample", "full")
         self.combine: Combine | None = None  # for a front whose parameters are shards
+        self.wholes: Mapping[int, Whole] = {}  # by id, for such shards under Muon: set it first
         self.skips = Skips()
         self.ledger = None if memory is HOST or self._compares else Ledger(self.skips)
 
@@ -103,10 +106,12 @@ class Dispatcher:
         """Check the call in full, probe its kernels, and make its plan. Nothing is written."""
         call = self._in_order(call, extras)
         validated = ValidatedCall(self.parameters, self.memory, call, states, extras.zero_grads)
+        for span in validated.spans if self.wholes else ():
+            span.whole = self.wholes.get(span.id)
+        self._planner.choose_library(validated.spans, call[1])
         if self._check != "off" and self.backend != "numpy":
-            probe(validated.spans, extras, self.backend)
-        plan = backends.load(self.backend).Plan(validated.spans, self.counter)
-        plan.configure(extras)
+            probe(validated.spans, extras, self._planner)
+        plan = self._planner.plan(validated.spans, self.counter, extras)
         reusable = not self._compares and not validated.staging.copied
         if reusable and (rebind := plan.remember(validated.spans, validated.operands)):
             if len(self._kept) >= MOST_PLANS:
@@ -123,6 +128,7 @@ class Dispatcher:
             if validated and self._compares:
                 full, whole = self._check == "full", self.combine is None
                 check = Check(validated.spans, extras, self.backend, full, whole=whole)
+                check.watch(plan)
             with uninterrupted():
                 outcome = self._around(partial(self._write, plan, extras, validated))
                 if self.ledger:

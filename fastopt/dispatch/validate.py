@@ -122,5 +122,6 @@ class ValidatedCall:
             row_width=math.prod(shape[1:]),
             rows=None if rows is None else rows.reshape(-1),
             shape=shape,
+            order=order,
             sums=new_sums(parameter.group.rule, shape, self._memory),
         )

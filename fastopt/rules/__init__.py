@@ -6,8 +6,9 @@ from . import builtin
 from .base import Rule
 from .builtin import *  # noqa: F403
 from .custom import Custom, custom
+from .muon import Muon
 
-BUILTIN: tuple[type[Rule], ...] = tuple(getattr(builtin, name) for name in builtin.__all__)
+BUILTIN: tuple[type[Rule], ...] = (*(getattr(builtin, name) for name in builtin.__all__), Muon)
 
-__all__ = ["BUILTIN", "Custom", "Rule", "State", "custom"]
+__all__ = ["BUILTIN", "Custom", "Muon", "Rule", "State", "custom"]
 __all__ += builtin.__all__

@@ -115,6 +115,11 @@ class Rule:
         """Whether a weight's step depends on all of its tensor, so that a shard is not enough."""
         return self.sums_tensor or self.orthogonalises
 
+    @property
+    def runs_in_c(self) -> bool:
+        """Whether the C library has its kernels. Muon's passes over memory are SGD's."""
+        return self.kind is not None or self.orthogonalises
+
     def for_shape(self, shape: tuple[int, ...]) -> Self:
         """The rule as it applies to one parameter, whose shape may decide its state."""
         return self

@@ -394,6 +394,7 @@ class Rprop(Rule):
     weight_decay: float = field(default=0.0, kw_only=True)
 
     kind = 13
+    demo_lr = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -89,8 +89,8 @@ BOUNDS = always(_bounds)
 
 
 def option(default: Any, *ranges: Range, kw_only: bool = False) -> Any:
-    """A field with a range, or a tuple's with one for each member. A plain field is a FLAG if its
-    default is a bool, and otherwise an AMOUNT."""
+    """A field with a range, or a tuple's with one for each member or one for the whole. A plain
+    field is a FLAG if its default is a bool, and otherwise an AMOUNT."""
     return field(default=default, kw_only=kw_only, metadata={"ranges": ranges})
 
 
@@ -103,7 +103,7 @@ def checked(declared: Field[Any], value: Any, at_step: bool) -> Any:
     checks = [x.at_step if at_step else x.at_start for x in ranges_of(declared)]
     if isinstance(value, float) and abs(value) < sys.float_info.min:
         value = 0.0  # as the kernels would read it
-    if not isinstance(declared.default, tuple):
+    if not isinstance(declared.default, tuple) or len(checks) < len(declared.default):
         return value if name == "lr" and callable(value) else checks[0](name, value)
     if not hasattr(value, "__len__") or len(value) != len(declared.default):
         raise TypeError(f"{name} must be {len(declared.default)} numbers, not {value!r}")

@@ -10,7 +10,7 @@ from . import optimizer
 
 __all__ = ['Optimizer', 'SGD', 'Adagrad', 'RMSprop', 'Adadelta', 'AdaDec', 'Adam', 'AdamW',
     'Adamax', 'NAdam', 'RAdam', 'Lion', 'AdEMAMix', 'ASGD', 'Rprop', 'FTRL', 'ScheduleFreeAdamW',
-    'LAMB', 'LARS', 'StableAdamW', 'Adafactor']
+    'LAMB', 'LARS', 'StableAdamW', 'Adafactor', 'Muon']
 
 class Optimizer(optimizer.Optimizer):
     """Any rule, as a torch optimizer.
@@ -464,4 +464,31 @@ class Adafactor(Optimizer):
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
         seed: int = 0
+    ) -> None: ...
+
+class Muon(Optimizer):
+    """Momentum with its singular values pushed towards 1. It is for the matrices of hidden layers.
+
+        m ← μm + (1 − μ)g      U = (1 − μ)g + μm under nesterov, else m      X = U / max(‖U‖, ε)
+        `ns_steps` times:  A = XXᵀ      X ← aX + (bA + cA²)X
+        θ ← θ(1 − ηλ) − ηsX
+
+    `ns_coefficients` is (a, b, c), or one such triple for each step. s is √max(1, rows / columns),
+    or 0.2 √max(rows, columns) under `adjust_lr_fn="match_rms_adamw"`. The axes after the first
+    count as one. Other parameters go in a group such as `{"params": others, "rule": "AdamW"}`.
+
+    Jordan et al., 2024; Liu et al., 2025."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), eps: float = 1e-07,
+        ns_steps: int = 5, adjust_lr_fn: str | None = None, *, maximize: bool = False,
+        decoupled_weight_decay: bool = True,
+        bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...

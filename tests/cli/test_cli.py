@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from table import KERNEL_BACKENDS, PLAIN, VARIANTS, each_kernel_backend
+from table import KERNEL_BACKENDS, VARIANTS, each_kernel_backend
 
 import fastopt
 from fastopt import backends, rules
@@ -124,7 +124,7 @@ def test_check_fails_on_a_kernel_that_is_wrong_on_one_instruction_set(run, wrong
 
 def test_the_demo_times_and_trains_every_rule(run, only_c, tmp_path):
     speed, training = run(f"demo --size 5000 --plot {tmp_path}/curves.png").split("Verified")
-    for name in PLAIN:
+    for name in (rule.__name__ for rule in rules.BUILTIN):
         assert re.search(rf"^{name} +[\d.]+  \|( +[\d.]+){{3}}x$", speed, re.MULTILINE)
         first, *_, last, accuracy = re.search(rf"^{name} (.*)%", training, re.MULTILINE)[1].split()
         assert float(last) < float(first) / 5 and float(accuracy) > 95

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import saved_state_dicts
@@ -178,13 +179,14 @@ SAME_STATE = {"LAMB", "StableAdamW", "Adam", "AdamW", "RAdam"}
 
 @pytest.mark.parametrize("source", [rule.__name__ for rule in fastopt.rules.BUILTIN])
 def test_another_rules_state_dict_is_refused_by_name(source):
-    opt = getattr(torch.optim, source, getattr(fastopt.torch, source))(parameters())
+    matrices = partial(parameters, shapes=[(5, 7), (3, 3)])  # which every rule takes
+    opt = getattr(torch.optim, source, getattr(fastopt.torch, source))(matrices())
     run(opt, steps=[0])
     for rule in fastopt.rules.BUILTIN:
         name = rule.__name__
         if name != source and not {name, source} <= SAME_STATE:
             with pytest.raises(ValueError, match=f"{name}'s"):
-                getattr(fastopt.torch, name)(parameters()).load_state_dict(opt.state_dict())
+                getattr(fastopt.torch, name)(matrices()).load_state_dict(opt.state_dict())
 
 
 def test_state_that_was_cast_loads_whole_or_is_refused():

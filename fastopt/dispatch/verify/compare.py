@@ -11,16 +11,19 @@ import numpy as np
 
 from fastopt.arrays.memory import memory_of, on_host
 from fastopt.backends import sums
-from fastopt.backends.reference import step
+from fastopt.backends.plan import Plan
+from fastopt.backends.reference import muon, step
 from fastopt.backends.reference.factors import Factors
 from fastopt.backends.reference.pieces import Piece, Pieces, Values
 from fastopt.backends.spans import Extras, Outcome, Span
 from fastopt.errors import VerificationError
 from fastopt.formats import int8, rounding
 from fastopt.formats.dtypes import BLOCK, FLOAT16, FLOAT32, FLOAT64, INT8_CODES, wide_dtype
+from fastopt.rules import Muon
 from fastopt.state.layout import FACTORS
 
 from .bounded import Bounded
+from .orthogonal import as_matrix, expected_direction
 from .statistics import expected_factors, expected_norms
 
 SAMPLES = 4  # blocks or rows that "sample" compares in each step
@@ -36,7 +39,11 @@ def _sample(spans: Sequence[Span]) -> list[Piece]:
     chosen = _sampler.choices(choices, weights=[len(pieces) for pieces in choices], k=SAMPLES)
     # Tails are where kernels go wrong, so one sample is always a last piece.
     tail = chosen.pop()
-    return [tail[len(tail) - 1], *(pieces[_sampler.randrange(len(pieces))] for pieces in chosen)]
+    found = [tail[len(tail) - 1], *(pieces[_sampler.randrange(len(pieces))] for pieces in chosen)]
+    # Muon can only be judged on a whole matrix, which is slow, so one is enough.
+    matrices = [piece.span for piece in found if piece.span.rule.orthogonalises]
+    found = [piece for piece in found if not piece.span.rule.orthogonalises]
+    return found + [piece for span in matrices[:1] for piece in Pieces(span)]
 
 
 def _read_clock(span: Span) -> tuple[int, list[float]]:
@@ -106,6 +113,16 @@ class Check:
             if before[0].span.rule.sums_tensor:
                 self._summed.setdefault(id(before[0].span), []).append(before)
         self._old_factors = self._read_factors()
+        self._matrices: dict[int, list[tuple[Piece, Values, Bounded]]] = {}  # by a span's position
+        positions = {id(span): position for position, span in enumerate(spans)}
+        for before in self._before:
+            if before[0].span.rule.orthogonalises:
+                self._matrices.setdefault(positions[id(before[0].span)], []).append(before)
+        self._directions: dict[int, np.ndarray | None] = {}
+
+    def watch(self, plan: Plan) -> None:
+        """Call it before the step, if any span follows Muon."""
+        self._watched = plan.watch(self._matrices)
 
     def _read_factors(self) -> dict[int, Factors]:
         spans = (x for x in self._spans if id(x) in self._clocks and x.rule.is_factored)
@@ -122,6 +139,9 @@ class Check:
         self._factors = self._read_factors()
         for before in self._summed.values() if applied else ():
             self._compare_statistics(before, clip)
+        for position, before in self._matrices.items() if applied else ():
+            direction = self._judge_direction(before, self._watched[position], clip)
+            self._directions[id(self._spans[position])] = direction
         for piece, old, gradient in self._before:
             if applied:
                 any_held |= self._compare_piece(piece, old, gradient, clip)
@@ -193,9 +213,37 @@ class Check:
                 if not _agree(norm, wanted.value, wanted.radius + NORM_TOLERANCE * wanted.value):
                     self._fail(span, "a norm over the tensor", norm, wanted.value)
 
+    def _judge_direction(
+        self, before: list[tuple[Piece, Values, Bounded]], found: np.ndarray, clip: float
+    ) -> np.ndarray | None:
+        """Returns Muon's sX, by which the weights are then judged as tightly as any rule's. None
+        means that the iteration has overflowed, which leaves nothing to judge them by."""
+        span, x = before[0][0].span, found.astype(FLOAT64)
+        now, rule = self._moment(span, clip)._replace(totals=np.zeros(())), span.rule
+        assert isinstance(rule, Muon)
+        conditioned = [step.conditioned(span, 0, grad.value, now)[0] for *_, grad in before]
+        # How near the gradient is to the size from which its matrix stays put.
+        excess = step.norm_of(conditioned) / (
+            2.0**511 if span.weights.dtype == FLOAT64 else 2.0**63
+        )
+        if not excess < 1.01:
+            self._require(span, "the matrix staying put", bool(np.isnan(x).all()), True)
+            return x
+        if not span.whole:
+            pieces = [self._advance(*own, now)[1].measured[0] for own in before]
+            wanted, budget = expected_direction(span, pieces, found.dtype)
+            distance = float(np.linalg.norm(as_matrix(span, x) - wanted))
+            if not distance <= budget and budget < math.inf and excess < 0.99:
+                self._fail(span, "the distance of X", distance, f"at most {budget}")
+        return muon.scaled(rule, x, (span.whole or span).shape) if np.isfinite(x).all() else None
+
     def _compare_piece(self, piece: Piece, old: Values, gradient: Bounded, clip: float) -> bool:
         """Returns whether the guard must have held an element back."""
         span, found, now = piece.span, piece.read(), self._moment(piece.span, clip)
+        if span.rule.orthogonalises:
+            if (direction := self._directions[id(span)]) is None:
+                return False
+            now = now._replace(totals=direction[piece.elements])
         gradient = now.admit(gradient)
         new, left = self._advance(piece, old, gradient, now)
         start = {name: Bounded.stored(values, gradient.dtype) for name, values in old.items()}

@@ -12,6 +12,7 @@ from fastopt.arrays.memory import HOST, Array, Memory, memory_of
 from fastopt.backends.reference.pieces import Pieces
 from fastopt.backends.spans import CLOCK, Extras, Form, Group, Span
 from fastopt.backends.sums import new_sums
+from fastopt.dispatch.planner import Planner
 from fastopt.formats.dtypes import BLOCK
 from fastopt.state.layout import FACTORS, allocate, state_layout, storage_of
 
@@ -51,7 +52,8 @@ def _made_up(like: Span, extras: Extras) -> list[Span]:
     state = {name: array.reshape(-1) for name, array in state.items()}
     clock = np.array([(STEPS_TAKEN, (0.01, 0.5))], CLOCK)
     span = Span("the probe", 1, BLOCK, group, clock, weights.reshape(-1), state, SHAPE[1], weights)
-    span.shape = SHAPE if rule.is_factored else (weights.size,)
+    span.shape = SHAPE if rule.is_factored or rule.orthogonalises else (weights.size,)
+    span.order = tuple(range(len(span.shape)))
 
     (piece,) = Pieces(span)
     signed = {"weights", "ema", *(declared.name for declared in rule.states if declared.signed)}
@@ -63,7 +65,7 @@ def _made_up(like: Span, extras: Extras) -> list[Span]:
 
     rows = None if like.rows is None else ROWS
     grad = _wave(weights.size if rows is None else ROWS.size * SHAPE[1], frequencies)
-    if not (extras.needs_norm or rule.sums_tensor):  # under which nothing would move
+    if not (extras.needs_norm or rule.needs_whole_tensor):  # under which nothing would move
         grad[[20, -2]] = np.nan, np.inf  # for the guard
     memory = memory_of(like.weights)
     return [
@@ -86,23 +88,26 @@ def _arrays(span: Span) -> list[Any]:
     return [array for array in arrays if array is not None]
 
 
-def probe(spans: Sequence[Span], extras: Extras, backend: str) -> None:
+def probe(spans: Sequence[Span], extras: Extras, planner: Planner) -> None:
     """Raise VerificationError if a kernel that these spans need is wrong."""
-    module = backends.load(backend)
+    module = backends.load(planner.backend)
     if sum(span.weights.size for span in spans) < THREADED_SIZE:
         extras = extras._replace(threads=1)
     threading = extras.threads > 1, extras.openmp
     for span in spans:
-        key = (module.Plan, module.describe(), extras.variant, threading, Form.of(span))
+        key = (module.Plan, module.describe(), extras.variant, threading, planner.code_of(span))
         if key in _passed:
             continue
         used: dict[str, Any] = {k: v for k, v in EXTRAS.items() if getattr(extras, k) is not None}
         trial, trial_extras = _made_up(span, extras), extras._replace(**used)
-        plan = module.Plan(trial, memory_of(span.weights).zeros((1,), np.dtype(np.int64)))
-        plan.configure(trial_extras)
-        check = Check(trial[:1], trial_extras, backend, full=True, copies=len(trial))
+        counter = memory_of(span.weights).zeros((1,), np.dtype(np.int64))
+        plan = planner.plan(trial, counter, trial_extras)
+        check = Check(trial[:1], trial_extras, planner.backend, full=True, copies=len(trial))
+        check.watch(plan)
         check.compare(outcome := plan.step())
-        for other in trial[1:]:  # one whose bits differ takes the first's place, to be judged too
+        # A copy whose bits differ takes the first's place, to be judged too. Matrix libraries may
+        # round each copy in another way, which the check has not watched.
+        for other in () if span.rule.orthogonalises else trial[1:]:
             pairs = list(zip(_arrays(trial[0]), _arrays(other), strict=True))
             if any(first.tobytes() != own.tobytes() for first, own in pairs):
                 for first, own in pairs:
