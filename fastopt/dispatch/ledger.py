@@ -114,6 +114,8 @@ class LateReporter(ABC):
     """Learns of errors late. One that is unreported when this object or the process ends can no
     longer be raised, so it becomes a warning."""
 
+    _process: int | None = None  # if a subclass failed before it came to call `__init__`
+
     def __init__(self) -> None:
         self._process = os.getpid()  # a forked child cannot use its parent's device
         _reporters.add(self)

@@ -17,16 +17,20 @@ class Optimizer(optimizer.Optimizer):
 
         opt = fastopt.torch.Optimizer(model.parameters(), fastopt.rules.Adam(), max_grad_norm=1.0)
 
-    The options are those of `fastopt.Optimizer`, and `norm_group`: a process group in which every
-    rank optimizes other parameters, and over which the norm is therefore summed.
+    The options are those of `fastopt.Optimizer`, and these:
+
+    - `norm_group`: a process group in which every rank optimizes other parameters, and over which
+      the norm is therefore summed.
+    - `capturable`: whether a CUDA graph may capture a step.
+    - `offload`: whether the state of CUDA parameters is kept, and stepped, on the host.
 
     `last_step` is the `StepInfo` of the latest call of `step`, or None if that had nothing to do."""
     def __init__(
         self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
         rule: Rule, *, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool = False, differentiable: bool = False, norm_group: Any = None,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        offload: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -47,11 +51,11 @@ class SGD(Optimizer):
         foreach: bool | None = None, differentiable: bool = False, fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, momentum_form: str = 'sum',
-        capturable: bool = False, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        capturable: bool = False, norm_group: Any = None, offload: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Adagrad(Optimizer):
@@ -71,8 +75,8 @@ class Adagrad(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
         rowwise: bool = False, capturable: bool = False, norm_group: Any = None,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        offload: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -92,11 +96,11 @@ class RMSprop(Optimizer):
         foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        fused: bool | None = None, norm_group: Any = None, offload: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Adadelta(Optimizer):
@@ -111,10 +115,11 @@ class Adadelta(Optimizer):
         foreach: bool | None = None, *, capturable: bool = False, maximize: bool = False,
         differentiable: bool = False, decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class AdaDec(Optimizer):
@@ -129,10 +134,11 @@ class AdaDec(Optimizer):
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class Adam(Optimizer):
@@ -153,7 +159,7 @@ class Adam(Optimizer):
         differentiable: bool = False, fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        rowwise: bool = False, norm_group: Any = None, backend: str = 'auto',
+        rowwise: bool = False, norm_group: Any = None, offload: bool = False, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
@@ -177,7 +183,7 @@ class AdamW(Optimizer):
         differentiable: bool = False, fused: bool | None = None,
         decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        rowwise: bool = False, norm_group: Any = None, backend: str = 'auto',
+        rowwise: bool = False, norm_group: Any = None, offload: bool = False, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
@@ -197,10 +203,11 @@ class Adamax(Optimizer):
         differentiable: bool = False, capturable: bool = False,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class NAdam(Optimizer):
@@ -220,10 +227,11 @@ class NAdam(Optimizer):
         decoupled_weight_decay: bool = False, *, foreach: bool | None = None,
         maximize: bool = False, capturable: bool = False, differentiable: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class RAdam(Optimizer):
@@ -241,11 +249,11 @@ class RAdam(Optimizer):
         weight_decay: float = 0, decoupled_weight_decay: bool = False, *,
         foreach: bool | None = None, maximize: bool = False, capturable: bool = False,
         differentiable: bool = False, bounds: tuple[float | None, float | None] | None = None,
-        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        fused: bool | None = None, norm_group: Any = None, offload: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Lion(Optimizer):
@@ -260,10 +268,11 @@ class Lion(Optimizer):
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class AdEMAMix(Optimizer):
@@ -282,10 +291,11 @@ class AdEMAMix(Optimizer):
         maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class ASGD(Optimizer):
@@ -304,10 +314,11 @@ class ASGD(Optimizer):
         maximize: bool = False, differentiable: bool = False, capturable: bool = False, *,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class Rprop(Optimizer):
@@ -326,11 +337,11 @@ class Rprop(Optimizer):
         foreach: bool | None = None, maximize: bool = False, differentiable: bool = False,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
-        fused: bool | None = None, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        fused: bool | None = None, norm_group: Any = None, offload: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class FTRL(Optimizer):
@@ -349,11 +360,11 @@ class FTRL(Optimizer):
         maximize: bool = False, decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
-        differentiable: bool = False, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        differentiable: bool = False, norm_group: Any = None, offload: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class ScheduleFreeAdamW(Optimizer):
@@ -373,10 +384,11 @@ class ScheduleFreeAdamW(Optimizer):
         decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class LAMB(Optimizer):
@@ -393,10 +405,11 @@ class LAMB(Optimizer):
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class LARS(Optimizer):
@@ -414,10 +427,11 @@ class LARS(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class StableAdamW(Optimizer):
@@ -434,10 +448,11 @@ class StableAdamW(Optimizer):
         weight_decay: float = 0.01, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class Adafactor(Optimizer):
@@ -459,11 +474,11 @@ class Adafactor(Optimizer):
         *, foreach: bool | None = None, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, relative_step: bool = True,
         scale_parameter: bool = True, fused: bool | None = None, capturable: bool = False,
-        differentiable: bool = False, norm_group: Any = None, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        differentiable: bool = False, norm_group: Any = None, offload: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Muon(Optimizer):
@@ -487,8 +502,9 @@ class Muon(Optimizer):
         decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...

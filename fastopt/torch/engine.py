@@ -29,10 +29,6 @@ TorchGroups = list[dict[str, Any]]
 TorchState = dict[Tensor, dict[str, Any]]
 
 _WHOLE_OPTIONS = set(OPTIONS) - set(STORAGE_KEYS)
-_REFUSED = {
-    "differentiable": "autograd cannot see inside fastopt's kernels",
-    "capturable": "a CUDA graph would freeze the rate and the other hyperparameters",
-}
 _params_of = itemgetter("params")
 
 
@@ -46,9 +42,10 @@ def labels_of(param_groups: TorchGroups) -> Iterator[str]:
 
 def check_group(group: Mapping[str, Any], settings: Settings) -> None:
     """Other keys than ours are allowed: schedulers and callers keep their own in a group."""
-    for name, reason in _REFUSED.items():
-        if group.get(name):
-            raise ValueError(f"{name}=True is not supported: {reason}")
+    if group.get("differentiable"):
+        raise ValueError("differentiable=True is not supported: autograd cannot see inside kernels")
+    if "offload" in group:
+        raise ValueError("offload holds for the whole optimizer, and not for one group")
     for name in _WHOLE_OPTIONS.intersection(group):
         if group[name] != getattr(settings, name):
             raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
@@ -78,19 +75,18 @@ class TorchEngine(Engine):
         self._norm: sharding.SharedNorm | None = None
         self._threads: tuple[Any, ...] = ()
         self._state_keys: list[Any] = []
-        self._active: list[Tensor] = []
+        self.active: list[Tensor] = []
         self._idle: list[Tensor] = []
         self._unstarted: dict[Tensor, tuple[Tensor, int]] = {}  # new averages, and their versions
 
     def step_on(
-        self, groups: TorchGroups, state: TorchState, scale: Any, vetoed: bool
+        self, groups: TorchGroups, state: TorchState, scale: Any, found_inf: Any
     ) -> StepInfo | None:
-        """A GradScaler gives `scale`, and has `vetoed` the step if it found an overflow."""
+        """A GradScaler gives `scale`, and vetoes the step if it has `found_inf`."""
+        vetoed = bool(found_inf)
         if vetoed and self._partition is None:
             return None
-        if self._unstarted:
-            self._follow_weights(state)
-        call, total = self._call(groups, state), None
+        call, total = self.call(groups, state), None
         if (threads := (torch.get_num_threads(), openmp.runtime)) != self._threads:
             most = min(self._given.threads or threads[0], threads[0])
             policy = self._given.on_nonfinite or "raise"  # a GradScaler has looked already
@@ -102,18 +98,18 @@ class TorchEngine(Engine):
             call = self.tidy(call)
         if norm.spans_ranks:  # always, so that a bad gradient stops all ranks or none
             square = 1.0 if scale is None else float(scale) ** 2  # which may differ between ranks
-            total = norm.total(self._active, call[1], lambda x: self.measure(x) / square, vetoed)
+            total = norm.total(self.active, call[1], lambda x: self.measure(x) / square, vetoed)
             if total is None:
                 sharding.report_overflow()
                 return None
             total *= square
-        if not self._active:
+        if not self.active:
             self.follow_edits()
             return None
         return self.step(call, self.extras(scale, False, total))
 
     def fit(self, call: Call) -> None:
-        new = [(x, own) for x, own in zip(self._active, call[3], strict=True) if "ema" not in own]
+        new = [(x, own) for x, own in zip(self.active, call[3], strict=True) if "ema" not in own]
         super().fit(call)
         for param, own in new:
             if "ema" in own and not own["ema"].is_inference():  # which have no version
@@ -143,7 +139,7 @@ class TorchEngine(Engine):
             if not state.get(param):
                 state[param] = {"step": 0}
         self._lists = []  # so that the next call looks for active parameters again
-        call = self._call(groups, state)
+        call = self.call(groups, state)
         self.follow_edits()
         self.fit(call)
 
@@ -154,11 +150,22 @@ class TorchEngine(Engine):
             needed = {x.name for x in states if not x.restarts_count}  # torch starts those itself
             for own in filter(None, map(state.get, group["params"])):
                 if needed - {key.removesuffix(codes_key("")) for key in own}:
-                    call = self._call(groups, state)
+                    call = self.call(groups, state)
                     self.follow_edits()
                     return self.fit(call)
 
-    def _call(self, groups: TorchGroups, state: TorchState) -> Call:
+    def resident(self, groups: TorchGroups, state: TorchState) -> tuple[TorchGroups, TorchState]:
+        """The groups and the state, with the tensors that kernels update as their parameters."""
+        return groups, state
+
+    def install(self, groups: TorchGroups, state: TorchState, loaded: TorchState) -> None:
+        """End a load. `loaded` is by resident parameter, and the others are the optimizer's."""
+        state.update(loaded)
+
+    def call(self, groups: TorchGroups, state: TorchState) -> Call:
+        """The arrays of the `active` parameters."""
+        if self._unstarted:
+            self._follow_weights(state)
         lists = [list(x) if type(x) is not list else x for x in map(_params_of, groups)]
         is_same = same_items(lists, self._lists)
         if not is_same:
@@ -174,22 +181,22 @@ class TorchEngine(Engine):
             states = list(dict.values(state))
         if self._places is not None:
             states = [states[place] for place in self._places]
-        weights = list(map(tensors.plain, self._active)) if self._is_wrapped else self._active
-        return weights, grads_of(self._active), [], states
+        weights = list(map(tensors.plain, self.active)) if self._is_wrapped else self.active
+        return weights, grads_of(self.active), [], states
 
     def _find_active(self, state: TorchState) -> None:
         self.unfit()
         params = list(chain(*self._lists))
         self._is_active = [x.grad is not None or bool(state.get(x)) for x in params]
-        self._active = list(compress(params, self._is_active))
+        self.active = list(compress(params, self._is_active))
         self._idle = [x for x, active in zip(params, self._is_active, strict=True) if not active]
         numbers = (number for number, own in enumerate(self._lists) for _ in own)
         self._numbers = list(compress(numbers, self._is_active))  # of each active one's group
-        self._is_wrapped = any(map(tensors.is_wrapped, self._active))
-        for param, number in zip(self._active, self._numbers, strict=True):
+        self._is_wrapped = any(map(tensors.is_wrapped, self.active))
+        for param, number in zip(self.active, self._numbers, strict=True):
             state.setdefault(param, new_state(self.groups.entries[number]))
         by_param = {param: place for place, param in enumerate(dict.keys(state))}
-        places = [by_param[param] for param in self._active]
+        places = [by_param[param] for param in self.active]
         self._places = None if places == list(range(len(state))) else places
         self._state_keys = list(dict.keys(state))
 
@@ -198,7 +205,7 @@ class TorchEngine(Engine):
         dense = [any(x.restarts_count for x in own.rule.states) for own in self.groups.options]
         grads = [
             tensors.gradient_of(param, grad, lazy_rows=not dense[number])
-            for param, grad, number in zip(self._active, call[1], self._numbers, strict=True)
+            for param, grad, number in zip(self.active, call[1], self._numbers, strict=True)
         ]
         return call[0], grads, *call[2:]
 
@@ -207,7 +214,7 @@ class TorchEngine(Engine):
         ids = {param: number for number, param in enumerate(numbered)}
         labels, members = compress(labels_of(self.groups.entries), self._is_active), []
         for param, state, label, number in zip(
-            self._active, call[3], labels, self._numbers, strict=True
+            self.active, call[3], labels, self._numbers, strict=True
         ):
             holder = TensorHolder(param, state, label, self.groups.options[number])
             holder.check(holder.read(state))

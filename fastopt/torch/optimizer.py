@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
+from fastopt import validation
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.optim.groups import STORAGE_KEYS, group_defaults, is_mutable, parse_group
 from fastopt.optim.settings import Settings
@@ -17,21 +18,25 @@ from fastopt.rules.base import Rule
 
 from . import state_dicts
 from .engine import TorchEngine, check_group
+from .graphs import CapturableEngine
+from .offload import OffloadEngine
 from .sharding import ZERO, caller_in
 
 
 @dataclass(kw_only=True)
 class Switches:
-    """The options that only this front has. All but the last are torch's, and go in the groups."""
+    """The options that only this front has. The first four are torch's, and go in the groups."""
 
     foreach: bool | None = None
     fused: bool | None = None
     capturable: bool = False
     differentiable: bool = False
     norm_group: Any = None
+    offload: bool = False
 
 
-_SWITCHES = {name: x for name, x in asdict(Switches()).items() if name != "norm_group"}
+_OWN = "norm_group", "offload"
+_SWITCHES = {name: x for name, x in asdict(Switches()).items() if name not in _OWN}
 
 
 def namesake_of(rule: type[Rule]) -> Any:
@@ -39,29 +44,43 @@ def namesake_of(rule: type[Rule]) -> Any:
     return getattr(torch.optim, rule.__name__, rule)
 
 
+def _engine_class(options: Mapping[str, Any]) -> type[TorchEngine]:
+    if not validation.flag("offload", options.get("offload", False)):
+        return CapturableEngine if options.get("capturable") else TorchEngine
+    if options.get("capturable"):
+        raise ValueError("offload=True steps on the host, which capturable=True cannot capture")
+    return OffloadEngine
+
+
 class Optimizer(torch.optim.Optimizer):
     """Any rule, as a torch optimizer.
 
         opt = fastopt.torch.Optimizer(model.parameters(), fastopt.rules.Adam(), max_grad_norm=1.0)
 
-    The options are those of `fastopt.Optimizer`, and `norm_group`: a process group in which every
-    rank optimizes other parameters, and over which the norm is therefore summed.
+    The options are those of `fastopt.Optimizer`, and these:
+
+    - `norm_group`: a process group in which every rank optimizes other parameters, and over which
+      the norm is therefore summed.
+    - `capturable`: whether a CUDA graph may capture a step.
+    - `offload`: whether the state of CUDA parameters is kept, and stepped, on the host.
 
     `last_step` is the `StepInfo` of the latest call of `step`, or None if that had nothing to do.
     """
 
     __module__ = "fastopt.torch"
+    _engine_class = TorchEngine
 
     def __init__(self, params: ParamsT, rule: Rule, *, given: Any = None, **options: Any) -> None:
         self._rule, name = rule, type(self).__name__
-        self._settings = Settings.for_rule(rule, options, name, *_SWITCHES, "norm_group")
+        self._settings = Settings.for_rule(rule, options, name, *_SWITCHES, *_OWN)
+        self._engine_class = _engine_class(options)
         self._start(options.get("norm_group"), caller_in(ZERO))
         super().__init__(params, self._group_defaults(options, given))
 
     def _start(self, norm_group: Any = None, zero: Any = None) -> None:
         self._norm_group = zero.process_group if zero and norm_group is None else norm_group
         outer = weakref.ref(zero) if zero else lambda: None
-        self._engine = TorchEngine(
+        self._engine = self._engine_class(
             self._rule,
             self._settings,
             self._norm_group,
@@ -135,7 +154,7 @@ class Optimizer(torch.optim.Optimizer):
                 engine.in_step, self.last_step = True, None
                 # A GradScaler sets these two for the length of the call.
                 scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", 0)
-                self.last_step = engine.step_on(self.param_groups, self.state, scale, bool(found))
+                self.last_step = engine.step_on(self.param_groups, self.state, scale, found)
             finally:
                 engine.in_step = False
 
@@ -156,7 +175,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _state_dict(self, portable: bool) -> StateDict:
         def export(_: Any, saved: StateDict) -> None:
-            state_dicts.export(saved, self.param_groups, self._rule, self._settings, portable)
+            groups, _ = self._engine.resident(self.param_groups, {})
+            state_dicts.export(saved, groups, self._rule, self._settings, portable)
 
         engine = self._engine
         with engine.exclusive(changes=False), self.register_state_dict_post_hook(export, True):
@@ -172,16 +192,18 @@ class Optimizer(torch.optim.Optimizer):
         # torch would cast all state to the weights' dtype, so it gets to see none.
         def set_state_aside(_: Any, saved: StateDict) -> StateDict:
             fixed = [*_SWITCHES, *self._fixed_options]
-            groups, loaded = state_dicts.take_in(
-                saved, self.param_groups, self.state, self._rule, self._settings, fixed
-            )
+            live = self._engine.resident(self.param_groups, self.state)
+            groups, loaded = state_dicts.take_in(saved, *live, self._rule, self._settings, fixed)
             state.update(loaded)
             return {"state": {}, "param_groups": groups}
+
+        def install(_: Any) -> None:
+            self._engine.install(self.param_groups, self.state, state)
 
         with (
             self._engine.exclusive(),
             self.register_load_state_dict_pre_hook(set_state_aside),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
+            self.register_load_state_dict_post_hook(install, True),
         ):
             super().load_state_dict(state_dict)
             self._engine.unfit()
@@ -190,7 +212,8 @@ class Optimizer(torch.optim.Optimizer):
         if self._norm_group is not None:
             raise TypeError("an optimizer in a process group cannot be copied: use state_dict")
         self._engine.settle()
-        return {**super().__getstate__(), "_rule": self._rule, "_settings": self._settings}
+        own = {name: getattr(self, name) for name in ("_rule", "_settings", "_engine_class")}
+        return {**super().__getstate__(), **own}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self._engine.deepcopy(self, memo)

@@ -172,6 +172,18 @@ def _unwrap(name: str, blocks: int, value: Any) -> Any:
     return tensors.plain(value) if isinstance(value, Tensor) else value
 
 
+def _holds_counters(counts: Tensor | None, holders: Sequence[Any], like: Tensor) -> bool:
+    """Whether each holder's counters are views of its row of `counts`."""
+    form = like.shape, like.stride(), like.device, torch.float64
+    if counts is None or (counts.shape, counts.stride(), counts.device, counts.dtype) != form:
+        return False
+    return all(
+        holder.state[key].data_ptr() == own[place_of(holder, key) - STEP].data_ptr()
+        for holder, own in zip(holders, counts, strict=True)
+        for key in holder.counter_keys
+    )
+
+
 class DeviceCounters(Counters):
     """On a GPU the counts become views of one tensor there, so that the host need not wait."""
 
@@ -179,14 +191,16 @@ class DeviceCounters(Counters):
         device = f"cuda:{holders[0].weights.memory.ordinal}"
         words = torch.zeros(len(holders), CLOCK.itemsize // 8, dtype=torch.int64, device=device)
         self.clocks = views.writable(words.view(-1), "the clocks").view(CLOCK)
-        values = [(step, *carried) for step, carried in map(clock_of, holders)]
-        counts = torch.tensor(values, dtype=torch.float64, device=device)
+        counts = holders[0].state["step"]._base
+        if not _holds_counters(counts, holders, words):  # if it does, a CUDA graph may count there
+            values = [(step, *carried) for step, carried in map(clock_of, holders)]
+            counts = torch.tensor(values, dtype=torch.float64, device=device)
+            for holder, own in zip(holders, counts, strict=True):
+                for key in holder.counter_keys:
+                    holder.state[key] = own[place_of(holder, key) - STEP]
         self._pairs = [(counts[:, 0], words[:, 0])]
         if any(holder.carried for holder in holders):
             self._pairs.append((counts[:, 1:], words.view(torch.float64)[:, 1:]))
-        for holder, own in zip(holders, counts, strict=True):
-            for key in holder.counter_keys:
-                holder.state[key] = own[place_of(holder, key) - STEP]
         self._addresses = [
             x.state[key].data_ptr() for x in holders for key in x.state if key in x.counter_keys
         ]

@@ -89,7 +89,6 @@ def test_arguments_and_group_keys_are_torchs(name):
     ("options", "error", "message"),
     [
         ({"differentiable": True}, ValueError, "differentiable=True"),
-        ({"capturable": True}, ValueError, "capturable=True"),
         ({"lr": -1.0}, ValueError, "lr"),
         ({"lr": lambda step: 0.1}, TypeError, "LambdaLR"),
         ({"betas": (0.9, 1.0)}, ValueError, "betas"),

@@ -18,9 +18,22 @@ except RuntimeError as error:
 
 from .copy import copy_kernel
 from .device import adopt, current_memory
+from .device.foreign import torch_stream
+from .device.memory import memory_on
+from .fingerprint import fingerprints
 from .plan import Plan
+from .replay import Replayed
 
-__all__ = ["Plan", "adopt", "current_memory", "describe"]
+__all__ = [
+    "Plan",
+    "Replayed",
+    "adopt",
+    "current_memory",
+    "describe",
+    "fingerprints",
+    "memory_on",
+    "torch_stream",
+]
 
 
 def describe() -> str:

@@ -28,7 +28,7 @@ from .table import Table
 from .update import Kind
 
 
-def _outcome(serial: int, needs_norm: bool, transfer: Transfer) -> Outcome:
+def outcome_in(transfer: Transfer, serial: int, needs_norm: bool) -> Outcome:
     steps, applied, blame, _, _, _, norm, *_ = np.frombuffer(transfer.result(), STATUS).item()
     rank, culprit = blame & LAST_RANK, None
     if blame >> RANK_BITS == serial:
@@ -51,23 +51,23 @@ class Plan(plan.Plan):
         self._serial = 0
 
         with memory.queue.on(self._streams):
-            self._table = Table(spans, memory)
+            self.table = Table(spans, memory)
             self._updating = planner(Kind, spans, memory)() if self._is_step else []
             self._summing = summing(spans, memory)
-            self._status = memory.zeros((1,), STATUS)
+            self.status = memory.zeros((1,), STATUS)
             self._tickets = memory.zeros((len(spans),), np.dtype(np.int64))
-        self._status_address = self._status.address
+        self._status_address = self.status.address
         self._plan_measuring = planner(Measured, spans, memory)
         self._measuring: list[Launch] = []
         self._referents = counter, [span.clock for span in spans]
         self.sums = [span.sums for span in spans]
-        header = self._table.header
+        header = self.table.header
         header["status"], header["tickets"] = self._status_address, self._tickets.address
         header["counter"] = counter.address
         self._all_float64 = all(span.weights.dtype == FLOAT64 for span in spans)
 
     def configure(self, extras: Extras) -> None:
-        self.extras, header = extras, self._table.header
+        self.extras, header = extras, self.table.header
         set_options(header, extras, self._all_float64)
         self._needs_norm = self._measures = extras.needs_norm
         if (given := extras.squared_norm) is not None:  # measuring then only names the culprit
@@ -81,31 +81,36 @@ class Plan(plan.Plan):
             self._partials = self._memory.empty((count, 3), FLOAT64)
             header["partials"], header["measuring_blocks"] = self._partials.address, count
 
-    def _run(self, measures: bool) -> Transfer:
-        queue, table, rebinder = self._memory.queue, self._table, self._rebinder
+    def launch(self, stream: int, serial: int, must_measure: bool = False) -> None:
+        """All of a step's work on the device. A graph may capture it, so it uploads nothing."""
+        launch, table = self._memory.queue.driver.launch, self.table.address
+        slot = 0
+        for kernel, count, blocks, _ in self._measuring if must_measure or self._measures else ():
+            launch(kernel, count, (table, blocks, slot), stream)
+            slot += count
+        for phase, stage, (kernel, count, blocks, _) in self._summing:
+            if self.extras.phase in (WHOLE_STEP, phase):
+                launch(kernel, count, (table, blocks, stage), stream)
+        updating = self._updating if self.extras.phase in (WHOLE_STEP, UPDATE) else ()
+        for number, (kernel, count, blocks, _) in enumerate(updating):
+            launch(kernel, count, (table, blocks, serial, number == 0), stream)
+
+    def _run(self, must_measure: bool) -> Transfer:
+        queue, rebinder = self._memory.queue, self._rebinder
         if rebinder and rebinder.streams is not None:
             self._streams, self._borrowed = rebinder.streams, rebinder.borrowed
-        launch = queue.driver.launch
         with queue.on(self._streams) as stream:
-            table.upload()
-            slot, self._serial = 0, self._serial + 1
-            for kernel, count, blocks, _ in self._measuring if measures else ():
-                launch(kernel, count, (table.address, blocks, slot), stream)
-                slot += count
-            for phase, stage, (kernel, count, blocks, _) in self._summing:
-                if self.extras.phase in (WHOLE_STEP, phase):
-                    launch(kernel, count, (table.address, blocks, stage), stream)
-            updating = self._updating if self.extras.phase in (WHOLE_STEP, UPDATE) else ()
-            for number, (kernel, count, blocks, _) in enumerate(updating):
-                launch(kernel, count, (table.address, blocks, self._serial, number == 0), stream)
+            self.table.upload()
+            self._serial += 1
+            self.launch(stream, self._serial, must_measure)
             if self._borrowed:
                 queue.keep(tuple(self._borrowed))
                 self._borrowed.clear()
             return queue.fetch(self._status_address, STATUS.itemsize)
 
     def step(self) -> PendingOutcome:  # type: ignore[override]
-        transfer = self._run(self._measures)
-        get = partial(_outcome, self._serial, self._needs_norm, transfer)
+        transfer = self._run(False)
+        get = partial(outcome_in, transfer, self._serial, self._needs_norm)
         return PendingOutcome(transfer.is_ready, get)
 
     def squared_norm(self) -> float:
@@ -114,5 +119,5 @@ class Plan(plan.Plan):
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> plan.Rebind | None:
         if glue is None:
             return None
-        self._rebinder = Rebinder(self._table, self._memory, spans, operands)
+        self._rebinder = Rebinder(self.table, self._memory, spans, operands)
         return self._rebinder

@@ -37,8 +37,8 @@ class Table:
         self._rules = slice(HEADER.itemsize, HEADER.itemsize + len(groups) * RULE.itemsize)
         self._bytes = bytearray(self._rules.stop + len(spans) * PARAM.itemsize)
         self._host = np.frombuffer(self._bytes, np.uint8)
-        self._device = memory.empty(self._host.shape, self._host.dtype)
-        self._source, self.address = self._host.ctypes.data, self._device.address
+        self.on_device = memory.empty(self._host.shape, self._host.dtype)
+        self._source, self.address = self._host.ctypes.data, self.on_device.address
         self._uploaded = bytearray(len(self._bytes))  # no span is all zeros
         self._new_rows = {i: x.rows for i, x in enumerate(spans) if x.rows is not None}
         self._row_lists: dict[int, DeviceArray] = {}
@@ -48,6 +48,7 @@ class Table:
         self.spans = self._host[self._rules.stop :].view(PARAM)
         self.spans[:] = build_table(spans)
         rule_at = {key: self._rules.start + n * RULE.itemsize for n, key in enumerate(groups)}
+        self.rule_offsets = rule_at  # by the id of their group
         self.spans["rule"] = [self.address + rule_at[id(span.group)] for span in spans]
 
     def set_rows(self, index: int, rows: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from devices import memory, no_simulated_probe, on_device, random, train, upload  # noqa: F401
+from devices import SIMULATED, memory, no_simulated_probe, on_device, random, train, upload  # noqa: F401
 from table import FORMATS, PLAIN, VARIANTS, bfloat16, bits, each, normal
 
 import fastopt
@@ -175,6 +175,21 @@ def test_info_names_the_device_only_if_it_can_allocate_and_compile(monkeypatch):
     for method, message in [("load", "no kernel compiles.*install"), ("allocate", "no memory")]:
         monkeypatch.setattr(driver, method, fail)
         assert re.match(f"unavailable: {message}", fastopt.backends.describe("cuda"))
+
+
+def test_a_fingerprint_changes_with_any_value_or_its_place():
+    fingerprints = fastopt.backends.load("cuda").fingerprints
+    size = 301 if SIMULATED else 200_003
+    values = np.repeat(normal(size, np.float16)[None], 8, 0)  # whose rows differ in alignment
+    values[2, -1] = -values[2, -1]
+    values[3] = -values[3]
+    values[4, :16] = np.roll(values[4, :16], 8)
+    values[5, :2] = values[5, 1::-1]
+    values[6], values[7] = 0, -0.0
+    rows = upload(values)
+    found = fingerprints(memory(), [(row.address, row.nbytes) for row in rows] + [(0, 0)], 1)
+    assert found[0] == found[1]
+    assert len(set(found)) == len(found) - 1
 
 
 def test_squared_norm_takes_any_structure():

@@ -89,6 +89,12 @@ def test_the_norm_compiles_without_stray_float64(dtype, is_sparse):
     assert bool(re.search(r"(add|mul|fma|cvt)[\w.]*\.f64", code)) == (dtype == np.float64)
 
 
+def test_the_fingerprint_compiles_to_wide_loads():
+    from fastopt.backends.cuda.fingerprint import fingerprint_kernel
+
+    assert b"ld.global.v" in compiled(fingerprint_kernel(THREADS))
+
+
 def test_machine_code_is_kept_on_disk_and_damage_is_noticed(monkeypatch, tmp_path):
     from fastopt.backends.cuda import compile, copy
 

@@ -86,6 +86,13 @@ class Driver:
     def allocate_pinned(self, nbytes: int) -> int:
         return int(_checked(api.cuMemHostAlloc(nbytes, 0)))
 
+    def pin(self, address: int, nbytes: int) -> None:
+        _checked(api.cuMemHostRegister(address, nbytes, api.CU_MEMHOSTREGISTER_PORTABLE))
+
+    def unpin(self, address: int) -> None:
+        with self.beside_captures():
+            _checked(api.cuMemHostUnregister(address))
+
     def zero(self, address: int, nbytes: int, stream: int) -> None:
         _checked(api.cuMemsetD8Async(address, 0, nbytes, stream))
 

@@ -16,7 +16,7 @@ from .driver import DEFAULT_STREAM
 from .memory import DRIVER, memory_on
 
 
-def _torch_stream(ordinal: int) -> int:
+def torch_stream(ordinal: int) -> int:
     # The public current_stream builds an object, which takes a fifth of a small step.
     return sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal) or DEFAULT_STREAM
 
@@ -48,7 +48,7 @@ def _from_tensor(tensor: Any) -> DeviceArray:
     dtype = BFLOAT16 if name == "bfloat16" else np.dtype(name)
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     footprint, ordinal = footprint_at(address, tensor.shape, strides, dtype), tensor.get_device()
-    return _view(tensor, footprint, ordinal, _torch_stream(ordinal))
+    return _view(tensor, footprint, ordinal, torch_stream(ordinal))
 
 
 def _from_cupy(array: Any) -> DeviceArray:
@@ -98,7 +98,7 @@ def _identify_tensor(x: Any) -> Hashable:
     return x.data_ptr(), x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg()
 
 
-TORCH = Library(_identify_tensor, _torch_stream)
+TORCH = Library(_identify_tensor, torch_stream)
 _CUPY = Library(attrgetter("data.ptr", "dtype", "shape", "strides", "data.device_id"), _cupy_stream)
 
 

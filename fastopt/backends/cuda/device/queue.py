@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from .driver import DEFAULT_STREAM, Driver
@@ -49,7 +51,7 @@ class Queue:
         self._released: list[tuple[int, bool]] = []
         self._in_flight: deque[Transfer] = deque()
         self._spare: dict[int, list[tuple[int, Any]]] = defaultdict(list)
-        self._pinned = 0
+        self._pinned, self._is_beside_capture = 0, False
         # Events: one after all of this queue's work so far, and a spare for joining two streams.
         self._tail, self._joint = self._call(driver.new_event), self._call(driver.new_event)
 
@@ -63,9 +65,37 @@ class Queue:
     def refuse_capture(self, stream: int) -> None:
         if stream != DEFAULT_STREAM and self._call(self.driver.is_capturing, stream):
             raise RuntimeError(
-                "a fastopt step cannot be captured in a CUDA graph, whose replays would keep this "
-                "step's rate and report no bad gradient: call it outside the capture"
+                "a CUDA graph can capture only the step of a fastopt.torch optimizer that was "
+                "made with capturable=True: call this outside the capture"
             )
+
+    @contextmanager
+    def beside_capture(self) -> Iterator[None]:
+        """For work on other streams, by a thread that is capturing a graph."""
+        self._is_beside_capture = True
+        try:
+            with self.driver.beside_captures():
+                yield
+        finally:
+            self._is_beside_capture = False
+
+    def _is_capturing(self) -> bool:
+        cuda = sys.modules.get("torch.cuda")
+        in_torch = cuda and cuda.is_initialized() and cuda.is_current_stream_capturing()
+        return bool(self._is_beside_capture or in_torch)
+
+    def apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Make calls of the driver that are not ordered with this queue's work."""
+        with self._lock:
+            return self._call(function, *arguments)
+
+    def pin(self, address: int, nbytes: int) -> None:
+        """Lock whole pages of the host's memory in place."""
+        self._call(self.driver.pin, address, nbytes)
+
+    def unpin(self, address: int) -> None:
+        if os.getpid() == self._process:
+            self._call(self.driver.unpin, address)
 
     def on(self, streams: Sequence[int] = ()) -> "_OnStreams":
         return _OnStreams(self, streams or (DEFAULT_STREAM,))
@@ -97,7 +127,8 @@ class Queue:
         try:
             if self._depth == 1:
                 try:
-                    while self._released:
+                    # A wait for the whole device would break a capture.
+                    while self._released and not self._is_capturing():
                         address, shared = self._released.pop()
                         if shared:
                             driver.wait_for_all()
