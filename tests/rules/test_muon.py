@@ -156,12 +156,12 @@ def test_the_order_in_memory_does_not_matter(order, wrap):
     np.testing.assert_allclose(weights[1], expected(rules.Muon(0.1), start, [grad]), atol=1e-11)
 
 
-@each_backend
-@each("storage", FORMATS)
+@pytest.mark.parametrize(
+    ("backend", "storage"),  # Numba compiles each format's kernels, which SGD's tests cover
+    [(x, name) for x in BACKENDS for name in FORMATS if x != "numba" or name == "compact"],
+)
 def test_every_format_passes_a_full_check_with_every_extra(backend, storage):
-    if backend == "numba" and storage not in (FORMATS["float32"], FORMATS["compact"]):
-        pytest.skip("each format compiles kernels of its own, which SGD's tests cover")
-    weight_dtype, grad_dtype, options = storage
+    weight_dtype, grad_dtype, options = FORMATS[storage]
     shapes, rule = [(9, 31), (9, 31), (5, 4)], rules.Muon(0.1, maximize=True, bounds=(-1, 1.5))
     weights, copies = arrays(shapes, weight_dtype), arrays(shapes, bfloat16)
     limits = {"max_grad_norm": 9.0, "max_grad_value": 0.3, "ema_decay": 0.9}
@@ -219,6 +219,31 @@ def test_a_dropped_step_changes_nothing(backend, options):
     grads[3][0, 0] = np.nan
     assert opt.step(grads, zero_grads=True).skipped
     assert bits(opt) == before and not any(grad.any() for grad in grads)
+
+
+@pytest.mark.parametrize("side", [3, 40])
+def test_torchs_products_keep_nothing_of_a_bad_step(side, precision):
+    opt, clean = (fastopt.torch.Muon(parameters(shapes=[(side, side)] * 2)) for _ in range(2))
+    for param in opt.param_groups[0]["params"]:
+        param.grad = torch.full_like(param, torch.nan)
+    with pytest.raises(fastopt.NonFiniteGradientError):
+        opt.step()
+    step_all(range(1), opt, clean)
+    assert all(map(torch.equal, *(x.param_groups[0]["params"] for x in (opt, clean))))
+
+
+def test_fit_trains_a_matrix():
+    points, wanted, weights = normal((64, 4)), normal((4, 4), seed=1), np.zeros((4, 4), np.float32)
+
+    def loss_and_grad(x):
+        error = x @ (weights - wanted)
+        return float(np.mean(error**2)), x.T @ error
+
+    opt = fastopt.Muon(
+        weights, lr=fastopt.schedules.Cosine(0.3, 0, 80), weight_decay=0, momentum=0.5
+    )
+    history = fastopt.fit(opt, loss_and_grad, (points,), epochs=40, batch_size=32, progress=False)
+    assert history.loss[-1] < history.loss[0] / 1000
 
 
 @pytest.mark.parametrize("eps", [1e-7, 0.0])

@@ -60,10 +60,10 @@ class Iteration:
         self._bands = [slice(top, top + height) for top in range(0, side, height)]
 
     def run(self, start: Matrices, factors: Matrices, triples: tuple[Triple, ...]) -> None:
-        """Iterate on `start * factors`, and leave that in `result`. `start` may be `spare`."""
+        """Iterate on `start * factors`, into `result`. `start` is lost, and may be `spare`."""
         runs = runs_of(triples, self._most_gains)
         x, other = self._pair[::-1] if len(runs) % 2 else self._pair
-        self._library.xp.multiply(start, factors, out=x)
+        self._library.scale(x, start, factors)
         for run in runs:
             q, a = self._factor_for(x, run)
             operands = (x, _transposed(q)) if self._is_tall else (q, x)

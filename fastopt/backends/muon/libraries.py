@@ -49,6 +49,14 @@ class Library:
     def _squares_by_row(self, x: Matrices) -> Matrices:
         return np.vecdot(x, x)
 
+    def scale(self, out: Matrices, x: Matrices, factors: Matrices) -> None:
+        """out = x * factors. It may overwrite x."""
+        if self.memory is HOST and out.dtype != x.dtype:  # where torch would allocate a temporary
+            x *= factors
+            out[...] = x
+        else:
+            self.xp.multiply(x, factors, out=out)
+
     def add_identity(self, x: Matrices, factor: float) -> None:
         diagonals = x.reshape(-1, x.shape[-1] ** 2)[:, :: x.shape[-1] + 1]
         diagonals += factor

@@ -107,7 +107,8 @@ class MuonPlan(Plan):
         self._rounds: list[tuple[Stage, list[Stack]]] = []
         for own, specs in zip(rounds, round_specs, strict=True):
             for stack, gradients in zip(own, carve(buffer[work_bytes:], specs), strict=True):
-                stand_ins |= stack.place(spans, gradients, buffer, self._clocks.arrays, new_plan)
+                stack.place(gradients, buffer)
+                stand_ins |= stack.make_stages(spans, self._clocks.arrays, new_plan)
             self._rounds.append((Stage(new_plan, stand_ins, is_callers), own))
             stand_ins = {}
 

@@ -43,7 +43,7 @@ def _matrix_in_memory(span: Span) -> tuple[int, int] | None:
 
 
 class Stack:
-    """Make it, see how much scratch it needs, and then `place` it."""
+    """Make it, see how much scratch it needs, `place` it, and then `make_stages`."""
 
     def __init__(
         self, positions: list[int], first: Span, library: Library, is_reference: bool
@@ -56,65 +56,54 @@ class Stack:
         self._rule: Any = None
         # A norm from here on shows a bad gradient, as it does to the kernels.
         self._limit = 2.0**63 if wide == FLOAT32 else 2.0**511
+        self._unwritten = self._limit * 2**16
+        self._narrow = narrow = wide if is_reference else library.precision(wide)
 
         in_memory, count = _matrix_in_memory(first), len(positions)
         self._is_rearranged = in_memory is None
-        matrix = in_memory or (shape[0], math.prod(shape[1:]))
+        self._rows = count, first.weights.size  # a shape with one row for each span
         batch = (count,) * (count > 1)  # one matrix alone gets the libraries' plain product
-        own = (*batch, *(in_memory or (math.prod(self._walked[:-1]), self._walked[-1])))
-        narrow = wide if is_reference else library.precision(wide)
-        self.gradient_spec: Spec = own, wide
-        self.work_specs: list[Spec] = [(own, wide), *[((*batch, *[min(matrix)] * 2), narrow)] * 4]
-        if self._is_rearranged:
-            self.work_specs += [((*batch, *matrix), narrow)] * 2
-        self._narrow = narrow
+        matrix = in_memory or (shape[0], math.prod(shape[1:]))
+        square = (*batch, min(matrix), min(matrix))
+        stored = (*batch, *(in_memory or (math.prod(self._walked[:-1]), self._walked[-1])))
+        self.gradient_spec: Spec = stored, wide
+        # U, the iteration's squares, and two matrices to iterate in if it cannot work in place.
+        self.work_specs: list[Spec] = [(stored, wide), *[(square, narrow)] * 4]
+        self.work_specs += [((*batch, *matrix), narrow)] * 2 * self._is_rearranged
 
-    def place(
-        self,
-        spans: Sequence[Span],
-        gradients: Array,
-        work: Array,
-        clocks: Array,
-        new_plan: Callable[[Sequence[Span]], Plan],
-    ) -> dict[int, Span]:
-        """Make the later stages, and return the intake's stand-ins. `clocks` has two rows, each
-        with a copy of every span's clock."""
-        view, narrow = self._library.view, self._narrow
-        directions, *squares = carve(work, self.work_specs)
-        # G is free by the time of the iteration. In 16 bits it has room for two matrices.
-        halves = (
-            gradients.reshape(-1)
-            .view(narrow)
-            .reshape((gradients.dtype.itemsize // narrow.itemsize, *gradients.shape))
-        )
-        self._results = halves[0]
-        pair = squares[4:] or (halves[0], halves[1] if len(halves) > 1 else directions)
-        self._gradients, self._directions, self._x = map(view, (gradients, directions, halves[0]))
+    def place(self, gradients: Array, work: Array) -> None:
+        """Take an array of `gradient_spec`, and a buffer of bytes for `work_specs`."""
+        directions, *others = carve(work, self.work_specs)
+        # G is no longer needed once U is known, so X takes its place. In 16 bits, two X fit there.
+        count = self._wide.itemsize // self._narrow.itemsize
+        slots = gradients.reshape(-1).view(self._narrow).reshape((count, *gradients.shape))
+        pair = others[4:] or (slots[0], slots[1] if count > 1 else directions)
+        arrays, view = (gradients, directions, slots[0]), self._library.view
+        self._by_span = [array.reshape(self._rows) for array in arrays]
+        self._gradients, self._directions, self._x = map(view, arrays)
         self._iterated, spare = map(view, pair)
-        self._iteration = Iteration(self._library, self._iterated, spare, [*map(view, squares[:4])])
+        self._iteration = Iteration(self._library, self._iterated, spare, [*map(view, others[:4])])
 
-        intake, self._momentum, self._descent = (Group(self._group.rule) for _ in range(3))
-        intake.set_rule(stages.intake_rule(self._group.rule), None)
+    def make_stages(
+        self, spans: Sequence[Span], clocks: Array, new_plan: Callable[[Sequence[Span]], Plan]
+    ) -> dict[int, Span]:
+        """Returns the stand-ins for the intake, which is shared with other stacks. Each of the two
+        rows of `clocks` has a copy of every span's clock."""
+        intake, self._momentum, self._descent = (
+            Group(stages.intake_rule(self._group.rule)) for _ in range(3)
+        )
         self.follow_group()
-        rows = (len(self.positions), math.prod(self._walked))
-        g, u, x = (array.reshape(rows) for array in (gradients, directions, self._results))
         intakes, momenta, descents = {}, {}, {}
         for row, at in enumerate(self.positions):
-            span, (first, second) = spans[at], (clocks[i, at : at + 1] for i in (0, 1))
-            of_weights = {k: array for k, array in span.state.items() if k in FROM_WEIGHTS}
-            of_rule = {k: array for k, array in span.state.items() if k not in FROM_WEIGHTS}
-            intakes[at] = replace(span, group=intake, weights=g[row], state={}, copy=None)
+            span, (g, u, x) = spans[at], (array[row] for array in self._by_span)
+            first, second = clocks[0, at : at + 1], clocks[1, at : at + 1]
+            buffer = {name: array for name, array in span.state.items() if name not in FROM_WEIGHTS}
+            rest = {name: array for name, array in span.state.items() if name in FROM_WEIGHTS}
+            intakes[at] = replace(span, group=intake, weights=g, state={}, copy=None)
             momenta[at] = replace(
-                intakes[at],
-                group=self._momentum,
-                clock=first,
-                weights=u[row],
-                state=of_rule,
-                grad=g[row],
+                span, group=self._momentum, clock=first, weights=u, state=buffer, grad=g, copy=None
             )
-            descents[at] = replace(
-                span, group=self._descent, clock=second, state=of_weights, grad=x[row]
-            )
+            descents[at] = replace(span, group=self._descent, clock=second, state=rest, grad=x)
         self.stages = (
             Stage(new_plan, momenta, lambda _, role: role not in ("grad", *_DESCENT_ROLES)),
             Stage(new_plan, descents, lambda _, role: role in _DESCENT_ROLES),
@@ -132,7 +121,7 @@ class Stack:
         self._descent.set_lr(group.lr * self._factor)
 
     def before_intake(self) -> None:
-        self._gradients[...] = self._limit * 2**16
+        self._gradients[...] = self._unwritten
 
     def step(self) -> list[Any]:
         """All that follows the intake. Returns the two stages' outcomes.
@@ -142,8 +131,9 @@ class Stack:
         """
         library, (momentum, descent) = self._library, self.stages
         with library.turn():
-            self._gradients *= self._unless_bad(library.norms(self._gradients), 1.0)
-            self._directions[...] = self._limit * 2**16
+            norms = library.norms(self._gradients)
+            self._gradients *= self._unless_bad(norms, library.xp.ones_like(norms))
+            self._directions[...] = self._unwritten
         outcome = momentum.plan.step()
         with library.turn():
             if self._is_rearranged:
@@ -154,8 +144,8 @@ class Stack:
 
     def result_of(self, position: int) -> np.ndarray:
         """A copy of the X that a span has just moved by, flat and on the host."""
-        rows = self._results.reshape((len(self.positions), math.prod(self._walked)))
-        return memory_of(rows).take(rows, self.positions.index(position)).copy()
+        x = self._by_span[-1]
+        return memory_of(x).take(x, self.positions.index(position)).copy()
 
     def _unless_bad(self, norms: Matrices, values: Any) -> Matrices:
         return self._library.xp.where(norms < self._limit, values, math.nan)

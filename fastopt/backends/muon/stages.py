@@ -13,9 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fastopt.arrays.overlap import Operand
 from fastopt.backends.plan import PendingOutcome, Plan, Rebind
-from fastopt.backends.spans import Group, Outcome, Span
+from fastopt.backends.spans import CLOCK, Group, Outcome, Span
 from fastopt.rules import SGD, Muon, Rule
 
 _DECOUPLED = SGD(decoupled_weight_decay=True)
@@ -46,9 +48,11 @@ def rate_factor(rule: Muon, shape: tuple[int, ...]) -> float:
 
 
 def as_sgd(spans: Sequence[Span]) -> list[Span]:
-    """Spans with the same arrays, for which a backend can make a plan."""
-    group = Group(SGD(momentum=0.5), 0.5)
-    return [replace(x, group=group) if x.rule.orthogonalises else x for x in spans]
+    """Spans with the same arrays, for a plan that only measures. Its clock is no device's."""
+    group, clock = Group(SGD(momentum=0.5)), np.zeros(1, CLOCK)
+    return [
+        replace(x, group=group if x.rule.orthogonalises else x.group, clock=clock) for x in spans
+    ]
 
 
 class Stage:
@@ -79,15 +83,14 @@ class Stage:
                 if self._is_callers(position, operand.role):
                     lists[list_of(operand)].append((place, operand._replace(span=index)))
         operands = [operand for own in lists for _, operand in own]
-        if not operands:
-            return lambda *call: True
         places = [[place for place, _ in own] for own in lists]
         if (rebind := self.plan.remember(spans, operands)) is None:
             return None
 
         def rebind_own(*call: list[Any]) -> bool:
-            own = zip(call, places, strict=False)
-            return rebind(*([items[i] for i in chosen] if items else [] for items, chosen in own))
+            pairs = zip(call, places, strict=False)
+            own = [[items[i] for i in chosen] if items else [] for items, chosen in pairs]
+            return not any(own) or rebind(*own)  # an engine's own state is in no call
 
         return rebind_own
 
