@@ -125,6 +125,11 @@ class Optimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         check_group(group, self._settings)
         options = parse_group(group, self._rule, self._settings, is_new=True)
+        for param in group["params"] if options.rule.orthogonalises else ():
+            if param.is_complex():  # which would pass for real, with one more axis
+                raise TypeError(f"{options.rule.name} cannot take {param.dtype} parameters")
+            if not torch.nn.parameter.is_lazy(param):
+                options.rule.for_shape(param.shape)  # which refuses all but matrices
         if "state_dtype" in group:
             group["state_dtype"] = options.storage.state_dtype
         self.param_groups.append(group)

@@ -411,10 +411,11 @@ def test_bad_options_are_refused_at_the_start_and_as_edits(options, message):
 
 
 def test_what_is_no_dense_real_matrix_is_refused():
-    with pytest.raises(ValueError, match=r'shape \(3,\).*{"params": others, "rule": "AdamW"}'):
-        fastopt.Muon([normal((3, 3)), normal(3)])
-    with pytest.raises(TypeError, match="complex64"):
-        fastopt.Muon(normal((3, 3), np.complex64))
+    for front, wrap in ((fastopt, np.asarray), (fastopt.torch, torch.from_numpy)):
+        with pytest.raises(ValueError, match=r'shape \(3,\).*{"params": others, "rule": "AdamW"}'):
+            front.Muon([wrap(normal((3, 3))), wrap(normal(3))])
+        with pytest.raises(TypeError, match="complex64"):
+            front.Muon([wrap(normal((3, 3), np.complex64))])
     opt = fastopt.Muon(normal((3, 3)))
     with pytest.raises(ValueError, match="cannot take Rows: under Muon"):
         opt.step(fastopt.Rows([0], normal((1, 3))))
