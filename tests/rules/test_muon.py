@@ -255,6 +255,12 @@ def test_a_vanishing_gradient_leaves_only_the_decay(eps, size):
     assert (weights == 0.5).all()
 
 
+def test_a_decay_that_cancels_the_weights_raises_no_false_alarm():
+    weights = normal((5, 3))
+    fastopt.Muon(weights, lr=10.0, weight_decay=0.1, check="full").step(0 * weights)
+    assert np.abs(weights).max() < 1e-15
+
+
 def test_kept_plans_follow_new_arrays_absent_gradients_and_edits(monkeypatch):
     monkeypatch.setattr(plan, "HOST_STACK", 1)  # a round for each matrix
     kept, fresh = (

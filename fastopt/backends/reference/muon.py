@@ -15,6 +15,7 @@ def smallest_norm(rule: Muon, wide: np.dtype) -> float:
     return max(rule.eps, 2.0**-40 if wide.itemsize == 4 else 2.0**-480)
 
 
+@np.errstate(all="ignore")
 def orthogonalised(rule: Muon, u: np.ndarray, wide: np.dtype) -> np.ndarray:
     """X, for each matrix in the last two axes of U."""
     if u.shape[-2] > u.shape[-1]:

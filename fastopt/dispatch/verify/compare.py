@@ -246,6 +246,9 @@ class Check:
             now = now._replace(totals=direction[piece.elements])
         gradient = now.admit(gradient)
         new, left = self._advance(piece, old, gradient, now)
+        if span.rule.orthogonalises:  # whose ηλ reaches the kernels as (ηs)(λ / s), in float64
+            decay = np.abs(span.group.lr * span.rule.weight_decay * old["weights"])
+            new["weights"].radius = new["weights"].radius + 2 * np.finfo(FLOAT64).eps * decay
         start = {name: Bounded.stored(values, gradient.dtype) for name, values in old.items()}
         for (name, expected), kept in zip(left.carried.items(), _read_clock(span)[1], strict=False):
             if not math.isclose(kept, np.asarray(expected), rel_tol=1e-12, abs_tol=1e-300):
