@@ -1,26 +1,32 @@
 """Makes the plan for a list of spans: the backend's own, or one around it for Muon."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from fastopt import backends
 from fastopt.arrays.memory import Array, Memory
-from fastopt.backends.muon import Library, MuonPlan, Scratch, library_for
 from fastopt.backends.plan import Plan
 from fastopt.backends.spans import Extras, Form, Span
+
+
+def _muon() -> Any:
+    return import_module("fastopt.backends.muon")  # on first use, to keep `import fastopt` quick
 
 
 class Planner:
     """Its plans share their scratch, so only one of them may run at a time."""
 
     def __init__(self, backend: str, memory: Memory) -> None:
-        self.backend, self._memory, self._scratch = backend, memory, Scratch(memory)
-        self._library = Library(memory)
+        self.backend, self._memory = backend, memory
+        self._library: Any = None
+        self._scratch: Any = None
 
     def choose_library(self, spans: Sequence[Span], grads: Sequence[Any]) -> None:
-        """Later plans take any matrix products from the library of these gradients."""
+        """Call it first. Plans then take matrix products from the library of these gradients."""
         if any(span.rule.orthogonalises for span in spans):
-            self._library = library_for(grads, self._memory)
+            self._library = _muon().library_for(grads, self._memory)
+            self._scratch = self._scratch or _muon().Scratch(self._memory)
 
     def code_of(self, span: Span) -> tuple[Any, ...]:
         """What decides the code that a span runs."""
@@ -32,7 +38,7 @@ class Planner:
     def plan(self, spans: Sequence[Span], counter: Array, extras: Extras) -> Plan:
         plan_type = backends.load(self.backend).Plan
         if any(span.rule.orthogonalises for span in spans):
-            plan = MuonPlan(spans, counter, extras, plan_type, self._library, self._scratch)
+            plan = _muon().MuonPlan(spans, counter, extras, plan_type, self._library, self._scratch)
         else:
             plan = plan_type(spans, counter)
         plan.configure(extras)
