@@ -98,4 +98,4 @@ def test_a_bad_gradient_holds_its_own_matrix_back(adopt):
     start = tensors([(64, 64)] * 3, 0)
     assert list(map(torch.equal, weights, start)) == [False, True, False]
     assert all(x.isfinite().all() for x in weights)
-    assert not opt.state_dict()["state"]["1"]["momentum_buffer"].any()
+    assert not np.asarray(opt.state_dict()["state"]["1"]["momentum_buffer"]).any()
