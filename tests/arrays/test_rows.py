@@ -14,7 +14,16 @@ pytestmark = each_backend
 ROW_FORMATS = {name: f for name, f in FORMATS.items() if f[2].get("state_dtype") != "int8"}
 
 
-@each("rule", {"SGD": PLAIN["SGD"], **STATEFUL})
+@each("rule", {name: rule for name, rule in PLAIN.items() if rule.needs_dense})
+def test_a_rule_with_no_meaning_on_rows_refuses_them_by_name(rule, backend):
+    opt = train(rule, FORMATS["float32"], (6, 5), backend=backend)
+    before = bits(opt)
+    with pytest.raises(ValueError, match=f"params cannot take Rows: under {rule.name}"):
+        opt.step(Rows([3], normal((1, 5))))
+    assert bits(opt) == before
+
+
+@each("rule", {"SGD": PLAIN["SGD"], **{k: x for k, x in STATEFUL.items() if not x.needs_dense}})
 def test_touched_rows_get_the_dense_rule_and_others_keep_their_bits(rule, backend):
     sparse, dense = (train(rule, FORMATS["float32"], (6, 5, 7), backend=backend) for _ in range(2))
     before = {"weights": sparse.params.copy(), **sparse.state_dict()["state"]["0"]}

@@ -54,7 +54,7 @@ def mixed_run(rule, storage, **options):
         **options,
     )
     grads, norms = [normal(s, grad_dtype, seed=1) for s in shapes], []
-    if storage_options.get("state_dtype") != "int8":
+    if storage_options.get("state_dtype") != "int8" and not rule.needs_dense:
         grads[-1] = Rows(np.random.default_rng(0).integers(900, size=900), grads[-1])
     for _ in range(3):
         norms.append(opt.step(grads).grad_norm)

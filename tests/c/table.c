@@ -23,10 +23,18 @@ fastopt_rule rule_variant(int index) {
         {.kind = FASTOPT_NADAM, ADAM_FAMILY, DECOUPLED, .momentum_decay = 0.1},
         {.kind = FASTOPT_RADAM, ADAM_FAMILY, DECOUPLED},
         {.kind = FASTOPT_LION, .lr = 0.01, .beta1 = 0.9, .beta2 = 0.5, DECOUPLED},
+        {.kind = FASTOPT_ADAM, ADAM_FAMILY, .rowwise = true, .bounds = {-0.1, 0.3}},
+        {.kind = FASTOPT_ADEMAMIX, ADAM_FAMILY, .alpha = 2, .slots = {0.99, 50}},
+        {.kind = FASTOPT_ASGD, .lr = 0.1, .alpha = 0.6, .slots = {0.1, 0}, .bounds = {0, 1}},
+        {.kind = FASTOPT_FTRL, .lr = 0.1, .slots = {0.5, 0.3, 0.2}},
+        {.kind = FASTOPT_LARS, .lr = 0.1, .momentum = 0.5, .weight_decay = 0.1, .slots = {0.1}},
+        {.kind = FASTOPT_ADAFACTOR, .lr = 0.1, .weight_decay = 0.1, .slots = {-0.5, 1e-30, 0, 2}},
     };
     _Static_assert(KINDS + LENGTH(variants) == RULES, "RULES is out of date");
     return index < KINDS ? fastopt_default_rule(index) : variants[index - KINDS];
 }
+
+bool takes_rows(int kind) { return kind < FASTOPT_SCHEDULEFREEADAMW && kind != FASTOPT_ASGD; }
 
 format format_variant(int index) {
     static const uint8_t weights[] = {FASTOPT_FLOAT32,  FASTOPT_FLOAT64, FASTOPT_FLOAT16,

@@ -4,8 +4,9 @@
 #include "fastopt.h"
 
 /* Each kind at its defaults, then with every option that changes its arithmetic. */
-enum { KINDS = FASTOPT_LION + 1, RULES = KINDS + 16 };
+enum { KINDS = FASTOPT_ADAFACTOR + 1, RULES = KINDS + 22 };
 fastopt_rule rule_variant(int index);
+bool takes_rows(int kind);
 
 /* The first PLAIN_FORMATS have gradients of the weights' own type. */
 enum { PLAIN_FORMATS = 18, FORMATS = 4 * PLAIN_FORMATS };

@@ -28,14 +28,21 @@ int list_arrays(const fastopt_param *p, array found[MAX_ARRAYS]) {
     ADD(grad, p->sparse ? area(p->row_count, p->row_width) : size, dtype_bytes(p->grad_dtype));
     ADD(copy, size, dtype_bytes(p->copy_dtype));
     ADD(rows, area(1, p->row_count), sizeof(int64_t));
-    ADD(clock, 2, sizeof(int64_t));
+    ADD(clock, 3, sizeof(int64_t));
     for (int s = 0; s < FASTOPT_MAX_STATES; s++) {
-        ADD(state[s], p->rule->rowwise ? rows : size, dtype_bytes(p->state_dtype[s]));
+        bool per_row = p->rule->rowwise && (s > 0 || p->rule->kind == FASTOPT_ADAGRAD);
+        ADD(state[s], per_row ? rows : size, dtype_bytes(p->state_dtype[s]));
         ADD(scales[s], (size + FASTOPT_BLOCK - 1) / FASTOPT_BLOCK, sizeof(float));
     }
     ADD(history, area((int64_t)p->rule->window - 1, size), wide);
     ADD(low_bits, size, sizeof(int16_t));
     ADD(ema, size, wide);
+    int64_t all_rows = area(p->matrices, p->matrix_rows);
+    int64_t all_columns = area(p->matrices, p->matrix_columns);
+    int64_t band_sums = area(all_columns, (area(1, p->matrix_rows) + 63) / 64);
+    ADD(row_var, all_rows, wide);
+    ADD(col_var, all_columns, wide);
+    ADD(sums, 4 + all_columns + (size + 8191) / 8192 * 2 + all_rows + band_sums, sizeof(double));
     return count;
 }
 
@@ -97,6 +104,11 @@ fastopt_param make_param(recipe r) {
                        .weight_dtype = f.weights,
                        .grad_dtype = f.grad,
                        .copy_dtype = (uint8_t)(r.seed % 4)};
+    if (rule->kind == FASTOPT_ADAFACTOR && r.seed % 5 != 0) { /* or else a vector */
+        p.matrices = r.rows % 3 == 0 && r.seed % 2 ? 3 : 1;
+        p.matrix_rows = r.rows / p.matrices;
+        p.matrix_columns = r.width;
+    }
     p.weights = new_buffer((size_t)p.size * dtype_bytes(f.weights), 0);
     fill(p.weights, f.weights, p.size, r, false, ~r.seed);
     p.grad = new_buffer((size_t)p.size * dtype_bytes(f.grad), 0);
@@ -119,7 +131,8 @@ void describe_recipe(recipe r) {
 }
 
 bool is_supported(recipe r) {
-    return !r.sparse || format_variant(r.format).storage.state_dtype != FASTOPT_INT8;
+    return !r.sparse || (format_variant(r.format).storage.state_dtype != FASTOPT_INT8 &&
+                         takes_rows(rule_variant(r.rule).kind));
 }
 
 recipe draw_recipe(uint64_t *seed, int most_rows, int most_width) {
@@ -140,7 +153,8 @@ uint64_t hash_params(const fastopt_param *params, int count) {
     for (int i = 0; i < count; i++) {
         array arrays[MAX_ARRAYS];
         for (int a = list_arrays(&params[i], arrays); a-- > 0;)
-            hash = hash_bytes(hash, arrays[a].data, arrays[a].bytes);
+            if (arrays[a].field != offsetof(fastopt_param, sums)) /* which is scratch */
+                hash = hash_bytes(hash, arrays[a].data, arrays[a].bytes);
     }
     return hash;
 }

@@ -30,7 +30,7 @@ typedef struct {
     size_t bytes, element_size;
 } array;
 
-enum { MAX_ARRAYS = 16 };
+enum { MAX_ARRAYS = 20 };
 int list_arrays(const fastopt_param *p, array found[MAX_ARRAYS]);
 void set_array(fastopt_param *p, array a, void *data);
 

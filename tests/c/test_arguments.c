@@ -40,6 +40,8 @@ TEST(bad_rules_are_refused) {
     DENSE(ADAM, rule->lr = (double)INFINITY, BAD_HYPERPARAMETER);
     DENSE(ADAM, rule->eps = (double)NAN, BAD_HYPERPARAMETER);
     DENSE(ADAM, rule->beta2 = 1, BAD_HYPERPARAMETER);
+    DENSE(ADAM, rule->bounds[0] = 1, BAD_HYPERPARAMETER);
+    DENSE(ADAM, rule->bounds[1] = (double)NAN, BAD_HYPERPARAMETER);
     DENSE(ADADEC, rule->window = 0, BAD_HYPERPARAMETER);
     DENSE(ADADEC, rule->window = FASTOPT_MAX_WINDOW + 1, BAD_HYPERPARAMETER);
 }
@@ -87,7 +89,7 @@ TEST(rules_and_hyperparameters_are_reached_by_name) {
 }
 
 TEST(an_option_of_another_rule_is_refused) {
-    DENSE(ADAM, rule->rowwise = true, BAD_RULE);
+    DENSE(NADAM, rule->rowwise = true, BAD_RULE);
     DENSE(ADAM, rule->window = 2, BAD_RULE);
     DENSE(NADAM, rule->amsgrad = true, BAD_RULE);
     DENSE(ADAGRAD, rule->momentum = 0.9, BAD_RULE);
@@ -98,6 +100,16 @@ TEST(state_that_an_edited_rule_lacks_is_refused) {
     DENSE(SGD, rule->momentum = 0.9, NULL_POINTER);
     DENSE(ADAM, rule->amsgrad = true, NULL_POINTER);
     DENSE(ADADEC, rule->window = 2, NULL_POINTER);
+}
+
+TEST(what_a_rule_with_sums_lacks_is_refused) {
+    DENSE(LAMB, p->sums = NULL, NULL_POINTER);
+    DENSE(LAMB, p->sparse = true, UNSUPPORTED_WITH_ROWS);
+    DENSE(ASGD, p->sparse = true, UNSUPPORTED_WITH_ROWS);
+    DENSE(LAMB, (p->matrices = 1, p->matrix_rows = 4, p->matrix_columns = 6), BAD_SIZE);
+    DENSE(ADAFACTOR, (p->matrices = 1, p->matrix_rows = 4, p->matrix_columns = 5), BAD_SIZE);
+    DENSE(ADAFACTOR, (p->matrices = 1, p->matrix_rows = 4, p->matrix_columns = 6), NULL_POINTER);
+    OPTION(options.phase = FASTOPT_UPDATE + 1, BAD_OPTION);
 }
 
 TEST(bad_arrays_are_refused) {

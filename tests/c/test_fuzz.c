@@ -35,21 +35,24 @@ static void spoil_description(fastopt_param *p, fastopt_rule *r, fastopt_options
     if (choice < 3)
         SPOIL(double, any_number(), &r->lr, &r->weight_decay, &r->eps, &r->beta1, &r->beta2,
               &r->momentum, &r->dampening, &r->lr_decay, &r->initial_accumulator_value, &r->alpha,
-              &r->rho, &r->gamma, &r->momentum_decay, &r->ema_decay, &r->slots[0],
-              &p->clock->mu_product, &o->grad_scale, &o->max_grad_norm, &o->max_grad_value);
+              &r->rho, &r->gamma, &r->momentum_decay, &r->ema_decay, &r->slots[0], &r->slots[1],
+              &r->bounds[0], &r->bounds[1], &p->clock->carried[0], &p->clock->carried[1],
+              &o->grad_scale, &o->max_grad_norm, &o->max_grad_value);
     else if (choice < 8)
         SPOIL(int64_t, any_integer(), &p->size, &p->row_count, &p->row_width, &p->id, &p->offset,
-              &p->clock->step, p->rows ? (int64_t *)p->rows : &p->size);
+              &p->matrices, &p->matrix_rows, &p->matrix_columns, &p->clock->step,
+              p->rows ? (int64_t *)p->rows : &p->size);
     else if (choice < 11)
         SPOIL(uint8_t, any_dtype(), &p->weight_dtype, &p->grad_dtype, &p->copy_dtype,
-              &p->state_dtype[0], &p->state_dtype[1], &p->state_dtype[2]);
+              &p->state_dtype[0], &p->state_dtype[1], &p->state_dtype[2], &o->phase);
     else if (choice < 13)
         SPOIL(bool, !*field, &r->maximize, &r->decoupled_weight_decay, &r->nesterov,
               &r->averaged_momentum, &r->eps_inside_sqrt, &r->rowwise, &r->centered, &r->amsgrad,
               &p->sparse);
     else if (choice < 15)
         SPOIL(int32_t,
-              ONE_OF(int32_t, 0, 1, 2, 4, 5, 8, KINDS, FASTOPT_MAX_WINDOW + 1, -1, INT32_MIN),
+              ONE_OF(int32_t, 0, 1, 2, 4, 5, 8, FASTOPT_LAMB, KINDS - 1, KINDS,
+                     FASTOPT_MAX_WINDOW + 1, -1, INT32_MIN),
               &r->kind, &r->window, &o->threads);
     else
         SPOIL(uint64_t, 1, &p->reserved[1], &o->reserved[1]);

@@ -93,6 +93,7 @@ TEST(naming_every_row_equals_a_dense_step) {
 TEST(duplicate_rows_are_summed_and_other_rows_keep_their_bits) {
     for (int rule = 0; rule < RULES; rule++) {
         recipe r = {rule, .rows = 4, .width = 21, .sparse = true};
+        if (!is_supported(r)) continue;
         describe_recipe(r);
         fastopt_param twice = make_param(r), once = make_param(r), before = make_param(r);
         twice.rows = once.rows = (const int64_t[]){3, 1, 3};

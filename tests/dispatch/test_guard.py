@@ -17,7 +17,7 @@ def spoiled(dtype=np.float32, values=(np.nan, np.inf, -np.inf)):
     return grad
 
 
-@each("rule", {"SGD": PLAIN["SGD"], **STATEFUL})
+@each("rule", {"SGD": PLAIN["SGD"], **{k: x for k, x in STATEFUL.items() if not x.sums_tensor}})
 def test_bad_elements_stay_and_the_rest_move(rule, backend):
     opt, clean = (train(rule, FORMATS["float32"], 299, backend=backend) for _ in range(2))
     before = {"weights": opt.params.copy(), **opt.state_dict()["state"]["0"]}
@@ -129,7 +129,8 @@ def test_l2_decay_makes_a_masks_gradient_bad(backend):
 
 @each("rule", PLAIN)
 def test_zero_gradients_move_nothing_even_with_no_eps(rule, backend):
-    no_eps = {"eps": 0.0} if "eps" in rule.hyperparameters else {}
+    names = {"eps", "beta"} & rule.hyperparameters.keys()
+    no_eps = {"eps": (0, 0)} if rule.name == "Adafactor" else dict.fromkeys(names, 0.0)
     for options in ({}, no_eps):
         weights = np.ones(5, np.float16)
         opt = fastopt.Optimizer(weights, type(rule)(weight_decay=0, **options), backend=backend)

@@ -225,6 +225,7 @@ def test_values_at_the_ends_of_the_range_raise_no_false_alarm(seed, backend):
         rule = rng.choice(list(VARIANTS.values()))
         weight_dtype, grad_dtype, storage = rng.choice(list(FORMATS.values()))
         is_sparse = storage.get("state_dtype") != "int8" and rng.random() < 0.6
+        is_sparse &= not rule.needs_dense
         options = {
             "max_grad_norm": rng.choice([None, 1, 1e30]),
             "max_grad_value": rng.choice([None, 1]),

@@ -121,7 +121,7 @@ def test_adams_memory(storage, per_weight):
 def test_an_element_with_no_gradient_never_moves_beside_active_ones(rule, backend):
     weights = np.ones(256, np.float32)
     opt = fastopt.Optimizer(weights, rule, state_dtype="int8", backend=backend)
-    opt.param_groups[0]["weight_decay"] = 0.0
+    opt.param_groups[0].update(dict.fromkeys({"weight_decay", "lambd"} & {*rule.option_names()}, 0))
     for step in range(20):
         opt.step(normal(256, seed=step) * (np.arange(256) % 2))
     assert (weights[::2] == 1).all()

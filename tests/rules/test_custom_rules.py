@@ -247,7 +247,8 @@ def test_a_function_that_cannot_be_a_rule_is_refused_at_once(states, function, e
 
 
 @pytest.mark.parametrize(
-    "options", [{"lr": -1}, {"eps": math.nan}, {"betas": (1, 0)}, {"betas": 0.9}, {"corrected": 1}]
+    "options",
+    [{"lr": -1}, {"eps": math.nan}, {"betas": (1, math.inf)}, {"betas": 0.9}, {"corrected": 1}],
 )
 def test_bad_options_are_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
@@ -263,3 +264,30 @@ def test_the_example_learns_and_times_itself():
     output = run(sys.executable, ROOT / "examples/adabelief.py")
     assert float(re.search(r"after 300 steps: (\S+)", output)[1]) < 1e-3
     assert re.search(r"AdaBelief \d+ µs, Adam \d+ µs", output)
+
+
+@custom(returns="weight")
+def Floored(w, g, lr=1.0, beta=3.0):
+    return max(w - lr * beta * g, 1e-8)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_a_returned_weight_is_stored_exactly(backend):
+    weights = abs(normal(99))
+    fastopt.Optimizer(weights, Floored(), backend=backend, check="full").step(weights.copy())
+    assert (weights == np.float32(1e-8)).all()
+
+
+def test_a_returned_weight_has_had_its_decoupled_decay():
+    weights, rule = np.ones(3), Floored(0.5, 1, weight_decay=0.4, decoupled_weight_decay=True)
+    fastopt.Optimizer(weights, rule).step(np.ones(3))
+    assert weights == pytest.approx(0.3)
+
+
+def test_an_options_name_does_not_limit_its_range():
+    assert (Floored(beta=-7).beta, MyAdam(betas=(2, -1)).betas) == (-7, (2, -1))
+
+
+def test_an_unknown_kind_of_result_is_refused():
+    with pytest.raises(ValueError, match="returns must be one of 'step', 'weight'"):
+        custom(returns="weights")

@@ -49,7 +49,7 @@ def test_a_step_follows_torch_on_values_that_a_constructor_refuses(case, backend
         theirs.step()
         Check(spans, Extras(), backend, full=True).compare(plan.step())
     # torch keeps NAdam's product in float32.
-    np.testing.assert_allclose(weights, tensor, rtol=1e-6 if rule.keeps_product else 1e-10)
+    np.testing.assert_allclose(weights, tensor, rtol=1e-6 if rule.carried else 1e-10)
 
 
 @each("case", EDITS)

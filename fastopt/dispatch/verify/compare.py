@@ -198,7 +198,7 @@ class Check:
             for name, found, wanted in zip(
                 FACTORS, self._factors[id(span)].values, expected, strict=True
             ):
-                if (wrong := ~(np.abs(found - wanted.value) <= wanted.radius)).any():
+                if (wrong := np.isnan(found) | (np.abs(found - wanted.value) > wanted.radius)).any():
                     at = int(np.argmax(wrong))
                     self._fail(span, f"{name} at index {at}", found[at], wanted.value[at])
         norms = expected_norms([self._advance(*own, now)[1].measured for own in before])
