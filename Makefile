@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: $(VENV)/installed-plot
 	$(BIN)/fastopt demo
 
-test: $(VENV)/installed-test
+test: $(VENV)/installed-oracles
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/installed-deepspeed
@@ -52,7 +52,12 @@ $(VENV)/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
+# Without their dependencies, of which torchvision does not load beside this torch.
+$(VENV)/installed-oracles: $(VENV)/installed-test
+	$(BIN)/python -m pip install --quiet --no-deps schedulefree==1.4.1 timm==1.0.32 torch-optimi==0.3.3
+	touch $@
+
 # It looks at the installed torch while it builds.
-$(VENV)/installed-deepspeed: $(VENV)/installed-test
+$(VENV)/installed-deepspeed: $(VENV)/installed-oracles
 	$(BIN)/python -m pip install --quiet --no-build-isolation deepspeed==0.20.4
 	touch $@

@@ -15,6 +15,9 @@ from .work import Contender, Work, floor, ours
 
 K, M = 2**10, 2**20
 ADAMW = rules.AdamW()
+FIRST_RULES = [
+    x for x in rules.BUILTIN[: rules.BUILTIN.index(rules.AdEMAMix)] if x is not rules.AdamW
+]
 Maker = Callable[[], Contender]
 
 
@@ -34,7 +37,10 @@ class Case:
 
 
 def _reference(work: Work) -> Maker:
-    prefix = work if "max_grad_norm" in work.options else replace(work, shapes=[min(work.size, K)])
+    shapes = (
+        work.shapes[:1] if len(work.shapes) > 1 or work.rule.walks_rows else [min(work.size, K)]
+    )
+    prefix = work if "max_grad_norm" in work.options else replace(work, shapes=shapes)
     return partial(ours, prefix, backend="numpy")
 
 
@@ -71,9 +77,7 @@ def _sized(number: int, label: str, size: int, target: float | None) -> Case:
 
 
 def _every_rule() -> list[Case]:
-    named = {
-        rule.__name__: rule() for rule in rules.BUILTIN if rule not in (rules.AdamW, rules.Muon)
-    }
+    named = {rule.__name__: rule() for rule in FIRST_RULES}
     named["SGD, momentum"] = rules.SGD(momentum=0.9)
     works = {name: Work(rule, [64 * M]) for name, rule in named.items()}
     return [
@@ -89,6 +93,37 @@ def _uncompiled(rule: rules.Rule) -> Case:
         "torch foreach": partial(peers.torch_optim, work, foreach=True),
     }
     return _dense(5, f"{rule.name}, 64M, against uncompiled torch", work, found, 4)
+
+
+def _newer_rules() -> list[Case]:
+    def case(number: int, rule: rules.Rule, target: float | None, note: str = "", **found) -> Case:
+        shapes, size = (GPT2, "GPT-2's matrices") if rule.sums_tensor else ([64 * M], "64M")
+        work = Work(rule, [(M, 64)] if rule.walks_rows else shapes)
+        makers = {name.replace("_", " "): partial(make, work) for name, make in found.items()}
+        title = f"{'row-wise ' * rule.walks_rows}{rule.name}, {size}{note}"
+        return _dense(number, title, work, makers, target, floor=partial(floor, work))
+
+    own, library, optax = peers.torch_optim, peers.torch_library, peers.optax
+    foreach = partial(own, foreach=True)
+    return [
+        case(17, rules.Adafactor(), 5, torch=own, torch_foreach=foreach, optax=optax),
+        case(18, rules.LAMB(), 4, timm=library, optax=optax),
+        case(18, rules.LAMB(), None, ", compiled", timm_compiled=partial(library, compiled=True)),
+        case(18, rules.LARS(), 4, timm=library),
+        case(
+            18,
+            rules.StableAdamW(),
+            4,
+            optimi=library,
+            optimi_foreach=partial(library, foreach=True),
+        ),
+        case(19, rules.ScheduleFreeAdamW(), 4, schedulefree=library, optax=optax),
+        case(19, rules.AdEMAMix(), None, optax=optax),
+        case(19, rules.Rprop(), None, torch=own, torch_foreach=foreach),
+        case(19, rules.ASGD(), None, torch=own, torch_foreach=foreach),
+        case(19, rules.FTRL(l1=0.01), None),
+        case(19, rules.Adam(rowwise=True), None),
+    ]
 
 
 def _decayed(steps: int) -> Contender:
@@ -121,6 +156,7 @@ def _numba(title: str, work: Work, target: float) -> Case:
     return Case(13, f"Numba, {title}", numba, _reference(work), {"fastopt's C": c}, target)
 
 
+GPT2 = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
 MANY = Work(ADAMW, [K] * 1000)
 FLOAT32 = Work(ADAMW, [64 * M])
 WHOLE = replace(
@@ -195,4 +231,5 @@ CASES = [
     _numba("float32, 64M", FLOAT32, 0.8),
     _numba("as case 8", MIXED, 0.5),
     _numba("as case 9", COMPACT, 0.5),
+    *_newer_rules(),
 ]

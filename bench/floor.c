@@ -1,32 +1,37 @@
-/* The memory floor: reads and writes the arrays of a float32 step, with next to no arithmetic. */
+/* The memory floor: reads and writes the arrays of a float32 pass, with next to no arithmetic. */
 #include "fastopt.h"
 
 typedef struct {
-    float *weights, *grad, *state[3];
+    uint32_t *read[3], *written[4];
     int64_t size;
-    int32_t states, threads;
+    int32_t reads, writes, threads;
 } arrays;
 
-static inline void touch(float *restrict w, const float *restrict g, float *restrict a,
-                         float *restrict b, float *restrict c, int64_t n, int states) {
-    for (int64_t i = 0; i < n; i++) {
-        w[i] += g[i];
-        if (states > 0) a[i] += g[i];
-        if (states > 1) b[i] += g[i];
-        if (states > 2) c[i] += g[i];
+static volatile uint32_t sink; /* so that a pass which writes nothing still reads */
+
+static inline __attribute__((always_inline)) void touch(arrays x, int64_t at, int64_t end,
+                                                        int reads, int writes) {
+    uint32_t total = 0;
+#pragma GCC ivdep
+    for (int64_t i = at; i < end; i++) {
+        uint32_t sum = 0;
+        for (int a = 0; a < reads; a++) sum += x.read[a][i];
+        for (int a = 0; a < writes; a++) x.written[a][i] += sum;
+        if (!writes) total += sum;
     }
+    sink = total;
 }
 
 static void share(void *job, int32_t index) {
     const arrays *x = job;
-    int64_t at = x->size * index / x->threads, n = x->size * (index + 1) / x->threads - at;
-    for (int states = 0; states <= 3; states++)
-        if (states == x->states)
-            touch(x->weights + at, x->grad + at, x->state[0] + at, x->state[1] + at,
-                  x->state[2] + at, n, states);
+    int64_t at = x->size * index / x->threads, end = x->size * (index + 1) / x->threads;
+#pragma GCC unroll 16
+    for (int form = 0; form < 15; form++)
+        if (x->reads == 1 + form / 5 && x->writes == form % 5)
+            touch(*x, at, end, 1 + form / 5, form % 5);
 }
 
-void floor_step(arrays *x) {
+void floor_pass(arrays *x) {
     static fastopt_pool *pool;
     if (!pool) pool = fastopt_pool_create();
     if (x->threads == 1) return share(x, 0);

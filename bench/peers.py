@@ -1,5 +1,9 @@
 """Other libraries' ways of doing the same work."""
 
+import importlib.util
+import sys
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -29,7 +33,12 @@ def _parameters(work: Work) -> list[torch.nn.Parameter]:
 
 def _arguments(work: Work) -> dict[str, Any]:
     names = ("lr", "betas", "eps", "weight_decay", "momentum")
-    return {k: v for k, v in work.rule.hyperparameters.items() if k in names}
+    # torch's Rprop has no weight decay.
+    return {
+        k: v
+        for k, v in work.rule.hyperparameters.items()
+        if k in names and (v or work.rule.name != "Rprop")
+    }
 
 
 def _contender(step: Any, params: list[Any]) -> Contender:
@@ -39,6 +48,33 @@ def _contender(step: Any, params: list[Any]) -> Contender:
 def torch_optim(work: Work, compiled: bool = False, **flavour: bool) -> Contender:
     params = _parameters(work)
     opt = getattr(torch.optim, work.rule.name)(params, **_arguments(work), **flavour)
+    if compiled:
+        torch.compiler.reset()
+    return _contender(torch.compile(opt.step) if compiled else opt.step, params)
+
+
+def _timm(module: str) -> Any:
+    """Importing all of timm would need torchvision."""
+    (root,) = importlib.util.find_spec("timm").submodule_search_locations
+    for name, path in (("timm", root), ("timm.optim", f"{root}/optim")):
+        sys.modules.setdefault(name, ModuleType(name)).__path__ = [path]
+    return importlib.import_module(f"timm.optim.{module}")
+
+
+def torch_library(work: Work, compiled: bool = False, **flavour: bool) -> Contender:
+    """The usual library's, for a rule that torch.optim lacks."""
+    import optimi
+    import schedulefree
+
+    make = {
+        "LAMB": partial(_timm("lamb").Lamb, max_grad_norm=None, always_adapt=True),
+        "LARS": partial(_timm("lars").Lars, always_adapt=True),
+        "StableAdamW": optimi.StableAdamW,
+        "ScheduleFreeAdamW": schedulefree.AdamWScheduleFree,
+    }[work.rule.name]
+    params = _parameters(work)
+    opt = make(params, **_arguments(work), **flavour)
+    getattr(opt, "train", lambda: None)()
     if compiled:
         torch.compiler.reset()
     return _contender(torch.compile(opt.step) if compiled else opt.step, params)
@@ -78,6 +114,10 @@ def optax(work: Work) -> Contender:
         "Adadelta": lambda: optax.adadelta(rule.lr),
         "Adamax": lambda: optax.adamax(rule.lr),
         "RAdam": lambda: optax.radam(rule.lr),
+        "AdEMAMix": lambda: optax.contrib.ademamix(rule.lr, alpha=rule.alpha),
+        "Adafactor": lambda: optax.adafactor(rule.lr),
+        "LAMB": lambda: optax.lamb(rule.lr),
+        "ScheduleFreeAdamW": lambda: optax.contrib.schedule_free_adamw(rule.lr),
     }[rule.name]()
 
     def update(params: Any, state: Any, grads: Any) -> Any:

@@ -19,8 +19,11 @@ PACKAGES = (
     "bitsandbytes",
     "torchao",
     "fbgemm-gpu-cpu",
+    "timm",
+    "torch-optimi",
+    "schedulefree",
 )
-FLOOR_TARGET = 0.95  # for case 3
+FLOOR_TARGETS = {3: 0.95, 18: 0.9, 19: 0.9}  # by case
 
 
 def duration(seconds: float) -> str:
@@ -34,7 +37,7 @@ def row(result: dict) -> list[str]:
     fastest = min(peers, key=peers.get, default=None)
     ratio, target = peers[fastest] / ours if fastest else None, info["target"]
     missed = bool(ratio and target and ratio < target)
-    below_floor = info["number"] == 3 and floor / ours < FLOOR_TARGET
+    below_floor = floor and floor / ours < FLOOR_TARGETS.get(info["number"], 0)
     return [
         str(info["number"]),
         info["title"],
@@ -43,7 +46,7 @@ def row(result: dict) -> list[str]:
         f"{fastest}, {duration(peers[fastest])}" if fastest else "none",
         f"**{ratio:.3g}x**" if ratio else "",
         f"{target:g}x" + ", missed" * missed if target and ratio else "",
-        f"{floor / ours:.1%}" + ", missed" * below_floor if floor else "",
+        f"{floor / ours:.1%}" + ", missed" * bool(below_floor) if floor else "",
     ]
 
 

@@ -23,7 +23,7 @@ INLINE int64_t bands_of_matrix(const fastopt_param *p) {
 typedef struct {
     int64_t chunks; /* two sums of squares for each chunk */
     int64_t rows;   /* wide: each row's sum of g^2, and later its factor of the estimate */
-    int64_t bands;  /* wide: each band's column sums */
+    int64_t bands;  /* wide: each band's column sums, and later each column's factor */
     int64_t end;
 } scratch_layout;
 

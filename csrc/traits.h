@@ -62,7 +62,7 @@ typedef struct {
     place starts_as; /* a hyperparameter's value */
 } state_array;
 
-/* Each of these replaces the g^2 that a rule sees, so a rule has at most one of them. */
+/* Each of these takes the place of the g^2 that a rule sees, so a rule has at most one of them. */
 enum reduction {
     ROW_MEAN = 1,   /* the mean of g^2 over the element's row */
     WINDOW_SUM = 2, /* the sum of the element's g^2 over this step and earlier ones */
@@ -102,6 +102,7 @@ typedef struct {
     bool returns_weight;                  /* its step returns the new weight */
     bool needs_dense;                     /* it has no meaning on sparse rows */
     uint8_t own_decay;
+    uint8_t measures; /* how many `measured` values its step sets */
 
     /* These may be NULL. */
     rule_needs (*needs)(const fastopt_rule *rule);

@@ -28,7 +28,8 @@ typedef struct {
     real *state[FASTOPT_MAX_STATES];
     real *history; /* WINDOW_SUM: `planes` arrays, `plane_size` apart */
     int64_t planes, plane_size;
-    const real *estimates; /* FACTORED */
+    real row_factor; /* FACTORED: their products are the elements' inverse_rms */
+    const real *column_factors;
     /* ROW_MEAN: a per-row array's value before the step. `state` points at that row's place. */
     real row_mean, row_state[FASTOPT_MAX_STATES];
 } operands;
@@ -101,7 +102,8 @@ INLINE element load_element(loop_shape shape, const step_constants *k, const ope
                  .lowest = k->lowest,
                  .highest = k->highest};
     if (shape.reductions & WINDOW_SUM) e.g2 = window_sum(x, e.g2, i, left);
-    if (shape.reductions & FACTORED) e.g2 = load_real(x->estimates + i, left);
+    if (shape.reductions & FACTORED)
+        e.inverse_rms = x->row_factor * load_real(x->column_factors + i, left);
     EACH_STATE (s, shape) e.state[s] = old_state(shape, x, s, i, left);
     return e;
 }
@@ -186,40 +188,48 @@ INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_s
     return update_with_states(rule, traits, shape.state_count, 0, k, x, n);
 }
 
+/* The sums of the squares of a rule's `measured` values, each times its scale. */
 typedef struct {
-    double_sums squares[2];
-    vec overflow; /* zero, or NaN once a gradient's square was not finite */
-} measured_sums;
+    real scale[2], squares[2];
+    bool overflows; /* the square of some gradient does */
+} measurement;
 
-/* Runs the rule only for its `measured` values, and adds up their squares. */
+typedef struct {
+    lane_sums squares[2];
+    vec largest_square;
+} running_sums;
+
+/* Runs the rule on up to SUM_LANES elements, and drops all its results but `measured`. */
 INLINE void measure_group(element_rule rule, loop_shape shape, const step_constants *k,
-                          const operands *x, int start, int left, measured_sums *sums) {
+                          const operands *x, int start, int left, const real *scale,
+                          running_sums *sums) {
     EACH_VECTOR (i, SUM_LANES, LANES) {
         if (i >= left) break;
         element e = load_element(shape, k, x, start + i, left - i);
-        vec square = e.g * e.g;
-        sums->overflow += square - square;
+        sums->largest_square = maximum(e.g * e.g, sums->largest_square);
         rule(k->rule, &e);
-        add_squares_in_double(&sums->squares[0], e.measured[0], i);
-        add_squares_in_double(&sums->squares[1], e.measured[1], i);
+        vec first = e.measured[0] * scale[0], second = e.measured[1] * scale[1];
+        sums->squares[0].part[i / LANES] += first * first;
+        sums->squares[1].part[i / LANES] += second * second;
     }
 }
 
 INLINE void measure_elements(element_rule rule, loop_shape shape, const step_constants *k,
-                             const operands *x, int n, measured_sums *total) {
-    measured_sums sums = *total;
+                             const operands *x, int n, measurement *m) {
+    running_sums sums = {0};
+    const real scale[] = {m->scale[0], m->scale[1]};
     int whole = n & -SUM_LANES;
     for (int i = 0; i < whole; i += SUM_LANES)
-        measure_group(rule, shape, k, x, i, SUM_LANES, &sums);
-    if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, &sums);
-    *total = sums;
+        measure_group(rule, shape, k, x, i, SUM_LANES, scale, &sums);
+    if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, scale, &sums);
+    m->squares[0] = total_of(sums.squares[0]), m->squares[1] = total_of(sums.squares[1]);
+    m->overflows = !all_below(sums.largest_square, (real)INFINITY);
 }
 
 INLINE void measure_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
-                             const step_constants *k, const operands *x, int n,
-                             measured_sums *sums) {
+                             const step_constants *k, const operands *x, int n, measurement *m) {
     if (traits->reductions & shape.reductions & FACTORED)
-        measure_elements(rule, shape_of(traits, 0, FACTORED), k, x, n, sums);
+        measure_elements(rule, shape_of(traits, 0, FACTORED), k, x, n, m);
     else if (traits->tensor_factor)
-        measure_elements(rule, shape_of(traits, traits->state_count, 0), k, x, n, sums);
+        measure_elements(rule, shape_of(traits, traits->state_count, 0), k, x, n, m);
 }

@@ -28,9 +28,9 @@
         return name##_inlined(shape, k, x, n);                                                     \
     }                                                                                              \
     static void name##_measure(loop_shape shape, const step_constants *shared, const operands *x,  \
-                               int n, measured_sums *sums) {                                       \
+                               int n, measurement *m) {                                            \
         WITH_OWN_COPIES(name)                                                                      \
-        measure_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n, sums);             \
+        measure_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n, m);                \
     }                                                                                              \
     static void name##_prepare_into(preparation_cache *cache) {                                    \
         name##_constants own = name##_prepare(cache->rule, cache->clock, cache->tiny);             \
@@ -89,8 +89,8 @@ INLINE conditioning conditioning_of(const fastopt_rule *rule, const step_extras 
 static bool has_float32_range(const fastopt_param *p) {
     if (REAL_BITS == 32) return true;
     bool narrow = false;
-    for (int s = needs_of(traits[p->rule->kind], p->rule).state_count; s-- > 0;)
-        narrow |= p->state_dtype[s] != WIDE;
+    rule_needs needs = needs_for_shape(needs_of(traits[p->rule->kind], p->rule), p);
+    for (int s = 0; s < needs.state_count; s++) narrow |= p->state_dtype[s] != WIDE;
     return narrow;
 }
 
@@ -184,10 +184,10 @@ static bool update_slice(const slice *s, const step_extras *extras, preparation_
 
 static void sum_bands(const slice *s, const step_extras *extras) {
     conditioning k = conditioning_of(s->param->rule, extras);
-    if (k.needed)
-        sum_bands_of(s, k);
+    if (k.needed || s->param->grad_dtype != WIDE)
+        sum_bands_of(s, s->param->grad_dtype, k);
     else
-        sum_bands_of(s, (conditioning){0});
+        sum_bands_of(s, WIDE, (conditioning){0});
 }
 
 static void advance_factors(const fastopt_param *p) {
@@ -199,7 +199,8 @@ static void sum_chunks(const slice *s, const step_extras *extras, preparation_ca
     refresh(cache, s->param);
     storage f = storage_of(s->param, needs_for_shape(cache->needs, s->param));
     prepared step = prepare(s->param, f, extras, cache);
-    measure_chunks(code[s->param->rule->kind].measure, &step, f, s);
+    int kind = s->param->rule->kind;
+    measure_chunks(code[kind].measure, traits[kind]->measures, &step, f, s);
 }
 
 static void widen_weights(const fastopt_param *p, void *copy) {

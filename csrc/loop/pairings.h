@@ -32,6 +32,14 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const slic
                {false}, \
                {.state_count = 1, .reductions = ROW_MEAN, .row_states = 1}})
 
+#define ROW_MOMENTS        \
+    ((storage){F32,        \
+               F32,        \
+               {F32, F32}, \
+               false,      \
+               {true},     \
+               {.state_count = 2, .reductions = ROW_MEAN, .row_states = 2}})
+
 #if REAL_BITS == 32 && !defined(PORTABLE_VECTORS)
 #define EACH_HOT_TILE_LOOP(X)                                 \
     X(adam_with_extras, adam, MOMENTS(F32, false, F32))       \
@@ -44,6 +52,7 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const slic
     X(adam_int8_state, adam, MOMENTS(F32, false, INT8))
 #define EACH_HOT_ROW_LOOP(X)                     \
     X(adam_rows, adam, MOMENTS(F32, false, F32)) \
+    X(adam_row_moments, adam, ROW_MOMENTS)       \
     X(adagrad_row_sums, adagrad, ROW_SUMS)
 #else
 #define EACH_HOT_TILE_LOOP(X)

@@ -13,7 +13,7 @@ typedef struct {
 
 typedef bool (*rule_loop)(loop_shape shape, const step_constants *k, const operands *x, int n);
 typedef void (*rule_measure)(loop_shape shape, const step_constants *k, const operands *x, int n,
-                             measured_sums *sums);
+                             measurement *m);
 
 /* One parameter, ready for one step. */
 typedef struct {
@@ -208,43 +208,59 @@ INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const s
     return held;
 }
 
-/* How many elements a rule's loop takes at a time, where a step visits each more than once. */
-enum { ESTIMATES = 8 * TILE };
+/* How many elements a rule's loop takes at a time, where it needs estimates or is measuring. */
+enum { STRIDE = 8 * TILE };
 INLINE int stride_of(storage f, bool has_extras) {
-    return is_wide(f) && !has_extras ? ESTIMATES : TILE;
+    return is_wide(f) && !has_extras ? STRIDE : TILE;
 }
 
 static bool update_factored(rule_loop loop, const prepared *step, storage f, const slice *s) {
-    _Alignas(64) real estimates[ESTIMATES + LANES];
+    _Alignas(64) real estimates[STRIDE + LANES];
     estimator walk = estimator_at(s->param, s->begin);
-    int stride = stride_of(f, step->has_extras);
+    int stride = stride_of(f, step->has_extras), n;
     bool held = false;
-    for (int64_t at = s->begin; at < s->end; at += stride) {
-        int n = (int)smaller(stride, s->end - at);
-        operands x = {.estimates = next_estimates(&walk, s->param, estimates, n)};
+    for (int64_t at = s->begin; at < s->end; at += n) {
+        operands x = {0};
+        n = next_factors(&walk, s->param, &x, estimates, (int)smaller(stride, s->end - at));
         held |= update_tile(loop, step, f, x, (run){0}, at, n);
     }
     return held;
 }
 
+/* Adds to `sums`. Float32 squares that overflow or underflow are summed again, scaled into range.
+ */
+INLINE void measure_tile(rule_measure measure, int measures, const prepared *step, storage f,
+                         const operands *x, int n, double *sums) {
+    measurement m = {.scale = {1, 1}};
+    measure(f.shape, &step->k, x, n, &m);
+    for (int i = 0; i < measures && REAL_BITS == 32; i++)
+        m.scale[i] = m.squares[i] < 0x1p-80f ? 0x1p80f : m.squares[i] > FLT_MAX ? 0x1p-80f : 1;
+    if (UNLIKELY(m.scale[0] != 1 || m.scale[1] != 1)) {
+        measure(f.shape, &step->k, x, n, &m);
+        for (int i = 0; i < 2; i++) sums[i] += m.squares[i] / ((double)m.scale[i] * m.scale[i]);
+    } else {
+        sums[0] += m.squares[0], sums[1] += m.squares[1];
+    }
+    if (m.overflows) sums[0] = NAN;
+}
+
 /* Gives each chunk of the slice its two sums of squares. */
-static void measure_chunks(rule_measure measure, const prepared *step, storage f, const slice *s) {
+static void measure_chunks(rule_measure measure, int measures, const prepared *step, storage f,
+                           const slice *s) {
     const fastopt_param *p = s->param;
-    _Alignas(64) real estimates[ESTIMATES + LANES];
+    _Alignas(64) real estimates[STRIDE + LANES];
     bool is_factored = f.shape.reductions & FACTORED;
     estimator walk = is_factored ? estimator_at(p, s->begin) : (estimator){0};
-    int stride = is_factored || !is_wide(f) ? stride_of(f, false) : SUM_CHUNK;
-    double *out = p->sums + scratch_of(p).chunks + 2 * (s->begin / SUM_CHUNK);
-    for (int64_t start = s->begin; start < s->end; start += SUM_CHUNK) {
-        measured_sums sums = {0};
-        for (int64_t at = start, end = smaller(start + SUM_CHUNK, s->end); at < end; at += stride) {
-            int n = (int)smaller(stride, end - at);
-            tiles t;
-            operands x = {.estimates = is_factored ? next_estimates(&walk, p, estimates, n) : NULL};
-            x = decode(&t, p, f, x, (run){0}, at, n);
-            measure(f.shape, &step->k, &x, n, &sums);
-        }
-        *out++ = all_below(sums.overflow, 1) ? total_of_doubles(sums.squares[0]) : NAN;
-        *out++ = total_of_doubles(sums.squares[1]);
+    double *chunks = p->sums + scratch_of(p).chunks;
+    int stride = stride_of(f, false), n;
+    for (int64_t at = s->begin; at < s->end; at += n) {
+        double *sums = chunks + 2 * (at / SUM_CHUNK);
+        if (at % SUM_CHUNK == 0) sums[0] = sums[1] = 0;
+        n = (int)smaller(smaller(stride, s->end - at), SUM_CHUNK - at % SUM_CHUNK);
+        tiles t;
+        operands x = {0};
+        if (is_factored) n = next_factors(&walk, p, &x, estimates, n);
+        x = decode(&t, p, f, x, (run){0}, at, n);
+        measure_tile(measure, measures, step, f, &x, n, sums);
     }
 }

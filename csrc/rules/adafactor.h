@@ -50,24 +50,26 @@ static const rule_traits adafactor_traits = {
     .reductions = FACTORED,
     .needs = adafactor_needs,
     .factoring = adafactor_factoring,
+    .measures = 2,
     .tensor_factor = adafactor_rate,
 };
 
 typedef struct {
     mix v;
-    real least_root;
+    real largest_inverse;
 } adafactor_constants;
 
 static adafactor_constants adafactor_prepare(const fastopt_rule *r, fastopt_clock clock,
                                              double tiny) {
     factoring f = adafactor_factoring(r, clock, tiny);
     double lost = underflow(f.beta, clock, tiny);
-    return (adafactor_constants){decay_by(f.beta), (real)fmax(f.least_mean, sqrt(lost))};
+    return (adafactor_constants){decay_by(f.beta), (real)(1 / fmax(f.least_mean, sqrt(lost)))};
 }
 
 INLINE vec adafactor_step(adafactor_constants k, element *e) {
-    vec v = e->state_count ? (e->state[0] = blend(k.v, e->state[0], e->g2)) : e->g2;
-    vec update = e->g / maximum(splat(k.least_root), square_root(v));
+    if (e->state_count)
+        e->inverse_rms = 1 / square_root(e->state[0] = blend(k.v, e->state[0], e->g2));
+    vec update = e->g * minimum(e->inverse_rms, splat(k.largest_inverse));
     e->measured[0] = e->weight, e->measured[1] = update;
     return e->factor * update;
 }

@@ -24,6 +24,7 @@ static const rule_traits lamb_traits = {
     .states = {{.is_signed = true}, {.is_signed = false}},
     .state_count = 2,
     .own_decay = OWN_DECOUPLED,
+    .measures = 2,
     .tensor_factor = lamb_rate,
 };
 

@@ -28,6 +28,7 @@ static const rule_traits lars_traits = {
     .states = {{.is_signed = true}},
     .state_count = 1,
     .own_decay = OWN_L2,
+    .measures = 2,
     .tensor_factor = lars_ratio,
 };
 

@@ -16,9 +16,10 @@
 #include "powers.h"
 
 typedef struct {
-    vec weight; /* under `returns_weight`, after any decoupled decay */
-    vec g;      /* unscaled, clipped, and with any L2 decay added */
-    vec g2;     /* g squared, or the rule's reduction of it */
+    vec weight;      /* under `returns_weight`, after any decoupled decay */
+    vec g;           /* unscaled, clipped, and with any L2 decay added */
+    vec g2;          /* g squared, or the rule's reduction of it */
+    vec inverse_rms; /* under FACTORED. It may be infinite, and NaN past the last element. */
     vec state[FASTOPT_MAX_STATES];
     int state_count;
     vec measured[2];

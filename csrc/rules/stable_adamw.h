@@ -25,6 +25,7 @@ static const rule_traits stable_adamw_traits = {
     .states = {{.is_signed = true}, {.is_signed = false}},
     .state_count = 2,
     .own_decay = OWN_DECOUPLED,
+    .measures = 1,
     .tensor_factor = stable_adamw_rate,
 };
 

@@ -60,27 +60,3 @@ INLINE real total_of(lane_sums sums) {
     VECTOR(real, 16) x = (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
     return BY_REAL((x[0] + x[2]) + (x[1] + x[3]), x[0] + x[1]);
 }
-
-/* The same 64 bytes of lanes in float64, where no float32's square overflows or underflows. */
-enum { DOUBLE_LANES = VECTOR_BYTES / sizeof(double) };
-typedef VECTOR(double, VECTOR_BYTES) f64v;
-typedef struct {
-    f64v part[SUM_VECTORS];
-} double_sums;
-
-/* x holds the elements from `at` on. Element i goes to lane i mod 8, in order. */
-INLINE void add_squares_in_double(double_sums *sums, vec x, int at) {
-    VECTOR(real, DOUBLE_LANES * sizeof(real)) pieces[LANES / DOUBLE_LANES];
-    memcpy(pieces, &x, sizeof x);
-#pragma GCC unroll 2
-    for (int i = 0; i < LANES / DOUBLE_LANES; i++) {
-        f64v wide = __builtin_convertvector(pieces[i], f64v);
-        sums->part[(at / DOUBLE_LANES + i) % SUM_VECTORS] += wide * wide;
-    }
-}
-
-INLINE double total_of_doubles(double_sums sums) {
-    double x[8];
-    memcpy(x, &sums, sizeof x);
-    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
-}

@@ -1,4 +1,4 @@
-"""A factored rule's estimate of each element's mean g², from its row's factor and its col_var."""
+"""The inverse root of each element's mean g²: the product of its row's and its column's factor."""
 
 import operator
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from fastopt.backends.numba.primitives import minimum, scalar
 
 from .access import Place, access, word
 from .packs import Pack, each
-from .records import COL_VAR, MATRICES, MATRIX_COLUMNS, MATRIX_ROWS, SIZE, SPAN_SUMS
+from .records import MATRICES, MATRIX_COLUMNS, MATRIX_ROWS, SIZE, SPAN_SUMS
 from .storage import lanes
 
 
@@ -32,19 +32,22 @@ def estimates(real: np.dtype, width: int) -> Callable[[int, Place], Pack]:
     elements = lanes(real, width).elements
 
     @scalar
-    def estimate(span: int, factors: int, element: int) -> Any:
+    def estimate(span: int, rows_at: int, columns_at: int, element: int) -> Any:
         row, column, _ = _lines_of(span, minimum(element, word(span, SIZE) - 1))
-        return load_one(factors, row) * load_one(word(span, COL_VAR), column)
+        return load_one(rows_at, row) * load_one(columns_at, column)
 
     @scalar
     def read_estimates(span: int, place: Place) -> Pack:
         height, columns = word(span, MATRIX_ROWS), word(span, MATRIX_COLUMNS)
         layout = scratch_layout(word(span, SIZE), word(span, MATRICES), height, columns)
-        factors = word(span, SPAN_SUMS) + 8 * layout[1]
+        rows_at, columns_at = (
+            word(span, SPAN_SUMS) + 8 * layout[1],
+            word(span, SPAN_SUMS) + 8 * layout[2],
+        )
         row, column, rest = _lines_of(span, place[0])
         if place[3] & (rest >= width):  # the pack lies within one row, so one division does
-            col_var = load(word(span, COL_VAR), (column, 1, width, False))
-            return each(operator.mul, (col_var, load_one(factors, row)))
-        return each(estimate, (span, factors, elements(place)))
+            factors = load(columns_at, (column, 1, width, False))
+            return each(operator.mul, (factors, load_one(rows_at, row)))
+        return each(estimate, (span, rows_at, columns_at, elements(place)))
 
     return read_estimates

@@ -36,7 +36,7 @@ RULE, SIZE, WEIGHTS, GRAD, COPY, ID, OFFSET = _words(PARAM, "rule size weights g
 ROWS, ROW_COUNT, ROW_WIDTH, CLOCK = _words(PARAM, "rows row_count row_width clock")
 STATE, SCALES, HISTORY, LOW_BITS, EMA = _words(PARAM, "state scales history low_bits ema")
 MATRICES, MATRIX_ROWS, MATRIX_COLUMNS = _words(PARAM, "matrices matrix_rows matrix_columns")
-COL_VAR, SPAN_SUMS = _words(PARAM, "col_var sums")
+(SPAN_SUMS,) = _words(PARAM, "sums")
 SPANS, STATUS_AT, ZERO_GRADS = _words(HEADER, "spans status zero_grads")
 BLAME, SUSPECT, RIVAL, MEASURED, SUMS = (
     8 * position for position in _words(STATUS, "blame suspect rival measured tiny")

@@ -12,7 +12,7 @@ import numpy as np
 from fastopt.backends import sums
 from fastopt.backends.sums import BAND_ROWS, COLUMNS, ROWS
 
-from .primitives import maximum, record, scalar
+from .primitives import maximum, record, scalar, sqrt
 
 TOTAL = np.dtype([("value", np.float64)])
 scratch_layout = scalar(sums.scratch_of)
@@ -68,27 +68,30 @@ def lines(real: np.dtype) -> Lines:
         return fine
 
     def advance_columns(p: Any, beta: float, first: int, stride: int) -> None:
-        share = (1 - beta) / record(p["sums"], TOTAL, ROWS)["value"]
+        """The bands' sums make way for each column's factor: the inverse root of its col_var."""
+        share, bands_at = (1 - beta) / record(p["sums"], TOTAL, ROWS)["value"], scratch_of(p)[2]
         for column in range(first, p["matrices"] * p["matrix_columns"], stride):
             own, total = (
                 record(p["col_var"], cell, column),
                 record(p["sums"], TOTAL, COLUMNS + column),
             )
             own["value"] = beta * np.float64(own["value"]) + share * total["value"]
+            if p["matrix_rows"]:
+                record(bands_at, cell, column)["value"] = 1 / sqrt(np.float64(own["value"]))
 
     def advance_rows(p: Any, beta: float, least_mean: float, first: int, stride: int) -> None:
-        """Each row's sum makes way for its factor: its row_var over the mean of col_var."""
+        """Each row's sum makes way for its factor: the root of col_var's mean over its row_var."""
         height, width, rows_at = p["matrix_rows"], p["matrix_columns"], scratch_of(p)[1]
-        share, end, inverse_mean = (1 - beta) / width, 0, np.float64(0)
+        share, end, mean = (1 - beta) / width, 0, np.float64(0)
         for row in range(first, p["matrices"] * height, stride):
             if row >= end:  # of the last row's matrix
                 matrix, total = row // height, np.float64(0)
                 for column in range(matrix * width, (matrix + 1) * width):
                     total += record(p["col_var"], cell, column)["value"]
-                end, inverse_mean = (matrix + 1) * height, 1 / maximum(total / width, least_mean)
+                end, mean = (matrix + 1) * height, maximum(total / width, least_mean)
             own, factor = record(p["row_var"], cell, row), record(rows_at, cell, row)
             own["value"] = beta * np.float64(own["value"]) + share * np.float64(factor["value"])
-            factor["value"] = own["value"] * inverse_mean
+            factor["value"] = sqrt(mean / own["value"])
 
     functions: Any = sum_columns, in_range, advance_columns, advance_rows
     for function in functions:

@@ -8,7 +8,7 @@ o, t, size       the rule's options, the step number, and the tensor's number of
 g2               g², or the rule's reduction of it
 project(w)       the nearest weight within the bounds, for state that depends on the new weight
 norm(x)          the 2-norm of x over the tensor, of at most two values that depend on no norm
-factored(β, ε)   a matrix's running mean of g², from factors whose own mean counts as at least ε
+factored(β, ε)   1/√ of a matrix's running mean g², from factors whose mean counts as at least ε
 
 The generator moves whatever is the same for every element out of the loop.
 """
@@ -247,8 +247,8 @@ def adafactor(
     beta, tiny = 1 - t**o.beta2_decay, smallest_normal(t)
     own_epsilon = np.where(tiny == 2.0**-126, 2.0**-23, 2.0**-52)
     eps = max(tiny, np.where(o.eps[0] < 0, own_epsilon, o.eps[0]))
-    mean_square = factored(beta, eps) if v is None else (v := blend(beta, v, g2))
-    u = g / max(sqrt(mean_square), max(eps, sqrt(underflow(beta, t))))
+    inverse_rms = factored(beta, eps) if v is None else 1 / sqrt(v := blend(beta, v, g2))
+    u = g * min(inverse_rms, 1 / max(eps, sqrt(underflow(beta, t))))
     w_rms, u_rms = norm(w) / sqrt(size), norm(u) / sqrt(size)
     rate = min(o.lr, 1 / sqrt(t)) if o.relative_step else o.lr
     alpha = max(o.eps[1], w_rms) * rate if o.scale_parameter else rate

@@ -54,14 +54,14 @@ def factor_stages(element: Element, real: np.dtype) -> dict[str, int]:
 
     def estimate(out_at: int, span: int, at: int, n: int) -> int:
         p = record(span, SPAN)
-        width, row_factors = p.matrix_columns, pointer(scratch_of(p)[1], real)
+        width, (_, rows_at, columns_at) = p.matrix_columns, scratch_of(p)
         row, column = divmod(at, width)
         while n > 0:
             run, first = min(n, width - column), row // p.matrix_rows * width + column
-            out, col_var = pointer(out_at, real), pointer(p.col_var + size * first, real)
-            factor = row_factors[row]
+            out, columns = pointer(out_at, real), pointer(columns_at + size * first, real)
+            factor = pointer(rows_at, real)[row]
             for i in range(run):
-                out[i] = factor * col_var[i]
+                out[i] = factor * columns[i]
             out_at, n, row, column = out_at + size * run, n - run, row + 1, 0
         return 0
 

@@ -42,6 +42,10 @@ class Step:
     def rms(self, value: Any) -> float:
         return self.norm(value) / np.sqrt(self.totals[0])
 
+    def factor(self, value: float) -> Any:
+        """One that follows from norms. Kernels hold it in the arithmetic of their elements."""
+        return 0 * self.weights + value
+
     def project(self, weights: Any) -> Any:
         return clamp(weights, *self.bounds) if self.bounds else weights
 
@@ -224,11 +228,12 @@ def _ftrl(rule: rules.FTRL, x: Step) -> Any:
     lr, push = max(x.lr, 0), x.state["slope"] + x.g
     n = x.state["sum"] = x.state["sum"] + x.g2
     scale = x.root(n, rule.beta, x.underflow(1))
-    y = x.weights * scale - lr * push
-    weights = x.project((y - clamp(y, -lr * rule.l1, lr * rule.l1)) / (scale + lr * rule.l2))
-    # This equals push + (weights − x.weights) scale / lr, and has a limit as the rate goes to 0.
+    # The soft threshold of y = θD − η(u + g), in a form that has a limit as η goes to 0.
     pull = x.weights * scale / max(lr, 2.0**-60) - push
-    x.state["slope"] = -clamp(pull, -rule.l1, rule.l1) - rule.l2 * weights
+    l1_slope = clamp(pull, -rule.l1, rule.l1)
+    step = lr * ((push + l1_slope + rule.l2 * x.weights) / (scale + lr * rule.l2))
+    weights = x.project(np.where(abs(pull) < rule.l1, 0, x.weights - step))
+    x.state["slope"] = -l1_slope - rule.l2 * weights
     return weights
 
 
@@ -250,7 +255,7 @@ def _lamb(rule: rules.LAMB, x: Step) -> Any:
     m_hat, v_hat, lost = _moments(rule, x)
     u = m_hat / x.root(v_hat, rule.eps, lost) + _own_decay(rule) * x.weights
     weight_norm, u_norm = x.norm(x.weights), x.norm(u)
-    return x.lr * (weight_norm / u_norm if weight_norm and u_norm else 1) * u
+    return x.factor(x.lr * (weight_norm / u_norm if weight_norm and u_norm else 1)) * u
 
 
 @descent.register
@@ -258,7 +263,7 @@ def _lars(rule: rules.LARS, x: Step) -> Any:
     weight_norm, g_norm, decay, ratio = x.norm(x.weights), x.norm(x.g), _own_decay(rule), 1.0
     if weight_norm and g_norm:
         ratio = rule.trust_coefficient * weight_norm / (g_norm + decay * weight_norm + rule.eps)
-    m = rule.momentum * x.state["momentum_buffer"] + ratio * (x.g + decay * x.weights)
+    m = rule.momentum * x.state["momentum_buffer"] + x.factor(ratio) * (x.g + decay * x.weights)
     x.state["momentum_buffer"] = m
     return x.lr * m
 
@@ -268,7 +273,7 @@ def _stable_adamw(rule: rules.StableAdamW, x: Step) -> Any:
     m_hat, v_hat, lost = _moments(rule, x)
     divisor = x.root(v_hat, rule.eps, lost, plus_eps=False)
     lr = x.lr / max(1, x.rms(x.g / np.maximum(divisor, rule.eps)))
-    return lr * (m_hat / x.root(v_hat, rule.eps, lost) + _own_decay(rule) * x.weights)
+    return x.factor(lr) * (m_hat / x.root(v_hat, rule.eps, lost) + _own_decay(rule) * x.weights)
 
 
 def factoring(rule: Any, t: float, smallest: float) -> tuple[float, float]:
@@ -286,4 +291,4 @@ def _adafactor(rule: rules.Adafactor, x: Step) -> Any:
     u = x.g / np.maximum(np.sqrt(v), max(eps, math.sqrt(x.underflow(beta))))
     scale, rate = max(rule.eps[1], x.rms(x.weights)), min(x.lr, t**-0.5)
     alpha = (scale if rule.scale_parameter else 1) * (rate if rule.relative_step else x.lr)
-    return alpha / max(1, x.rms(u) / rule.d) * u
+    return x.factor(alpha / max(1, x.rms(u) / rule.d)) * u

@@ -137,6 +137,11 @@ class Check:
         self._require(self._spans[0], "the verdict 'applied'", applied, not refused)
         clip, any_held = step.clip_factor(norm, self._extras), False
         self._factors = self._read_factors()
+        for *_, gradient in self._before:
+            # Kernels flush a factor this small, although they split it in two.
+            smallest = max(np.finfo(FLOAT64).tiny, float(np.finfo(gradient.dtype).tiny) * 2.0**-64)
+            if clip / (self._extras.grad_scale or 1) < 2 * smallest:
+                gradient.radius = gradient.radius + abs(gradient.value)
         for before in self._summed.values() if applied else ():
             self._compare_statistics(before, clip)
         for position, before in self._matrices.items() if applied else ():
@@ -180,10 +185,6 @@ class Check:
         self, piece: Piece, old: Values, gradient: Bounded, now: step.Moment
     ) -> tuple[Values, Any]:
         stored = partial(Bounded.stored, dtype=gradient.dtype)
-        # Kernels flush a factor this small, although they split it in two.
-        smallest = max(np.finfo(FLOAT64).tiny, float(np.finfo(gradient.dtype).tiny) * 2.0**-64)
-        if now.clip / (self._extras.grad_scale or 1) < 2 * smallest:
-            gradient = gradient + Bounded(0.0, abs(gradient.value), gradient.dtype)
         factors = self._factors.get(id(piece.span))
         start = {name: stored(values) for name, values in old.items()}
         return step.advance(
@@ -198,7 +199,9 @@ class Check:
             for name, found, wanted in zip(
                 FACTORS, self._factors[id(span)].values, expected, strict=True
             ):
-                if (wrong := np.isnan(found) | (np.abs(found - wanted.value) > wanted.radius)).any():
+                if (
+                    wrong := np.isnan(found) | (np.abs(found - wanted.value) > wanted.radius)
+                ).any():
                     at = int(np.argmax(wrong))
                     self._fail(span, f"{name} at index {at}", found[at], wanted.value[at])
         norms = expected_norms([self._advance(*own, now)[1].measured for own in before])
