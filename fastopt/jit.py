@@ -39,7 +39,7 @@ def step(loan: np.ndarray, grads: Any, lr: float | None = None) -> StepInfo:
     """Take one step of a lent optimizer.
 
     `grads` is a float32 or float64 array, `Rows` or None; or a tuple or list with one of those for
-    each parameter, in their order. `lr` replaces every group's rate, for this step alone.
+    each parameter, in their order. `lr` stands for `opt.lr`, in all groups, for this step alone.
     """
     return StepInfo(*take_step(loan[0], grads, lr))
 
@@ -84,7 +84,8 @@ def lend(opt: Optimizer) -> Iterator[np.ndarray]:
             probe(with_each_gradient(*spans), extras, Planner("numba", HOST))
         geometries = [(x.shape, p.order) for x, p in zip(weights, engine.parameters, strict=True)]
         batches, entries = engine.batches, list(map(dict, engine.groups.entries))
-        with open_handle(plan, spans, geometries, bool(engine.groups.schedules)) as handle:
+        scales = dict(zip(engine.groups.groups, engine.groups.scales, strict=True))
+        with open_handle(plan, spans, geometries, bool(engine.groups.schedules), scales) as handle:
             yield handle
         if engine.batches is not batches or not same_items(engine.groups.entries, entries):
             raise RuntimeError("a loan cannot follow an edit or a load: make them between loans")

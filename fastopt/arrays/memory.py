@@ -2,11 +2,12 @@
 
 import itertools
 import math
-import mmap
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
+
+from fastopt.system import pages
 
 # A NumPy array, or a device array. That has a `memory`, and NumPy's shape, strides, dtype, ndim,
 # size, nbytes, transpose, and, where contiguous, reshape and slices of the leading axis.
@@ -52,7 +53,7 @@ class HostMemory:
         within_line = start % self._LINE if beside.itemsize == dtype.itemsize else 0
         lines = start // self._LINE + 13 * (next(self._turn) % 4 + 1)
         wanted = lines * self._LINE + within_line - within_line % dtype.itemsize
-        padded = np.zeros(nbytes + 4096, np.uint8)
+        padded = pages.zero_bytes(nbytes + 4096)
         skip = (wanted - address(padded)) % 4096
         return padded[skip : skip + nbytes].view(dtype).reshape(shape)
 
@@ -66,7 +67,7 @@ class HostMemory:
         return array
 
     def commit(self, array: Array) -> None:
-        array.view(np.uint8)[:: mmap.PAGESIZE] |= 0
+        pages.commit(array)
 
 
 HOST = HostMemory()

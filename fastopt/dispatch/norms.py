@@ -1,14 +1,13 @@
 """The squared norm of some gradients, for steps that are split over buckets or machines."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fastopt import backends, validation
 from fastopt.arrays import views
-from fastopt.arrays.containers import is_collection
+from fastopt.arrays.containers import leaves
 from fastopt.arrays.gradients import Rows, require_values, row_indices
 from fastopt.arrays.layout import Staging, c_order, memory_order
 from fastopt.arrays.memory import Array, memory_of
@@ -47,13 +46,11 @@ def _span(index: int, grad: Any, staging: Staging) -> tuple[Span, Array]:
 
 
 def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = None) -> float:
-    """The sum of squares of one gradient, or of a list or dict of them, as they are stored.
+    """The sum of squares of one gradient, or of lists and dicts of them, as they are stored.
 
     None counts as nothing, and the duplicates in `Rows` are summed first.
     """
-    if isinstance(grads, Mapping):
-        grads = grads.values()
-    present = [grad for grad in (grads if is_collection(grads) else [grads]) if grad is not None]
+    present = leaves(grads)
     validation.choice("backend", backend, ("auto", *backends.NAMES))
     most = None if threads is None else validation.integer("threads", threads, 1)
     if not present:

@@ -13,9 +13,9 @@ from fastopt.arrays import views
 from fastopt.arrays.containers import parse_params
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
-from fastopt.optim.front import OwningFront, new_entries
-from fastopt.optim.groups import parse_group
-from fastopt.optim.owned import OwningEngine
+from fastopt.optim.front import OwningFront
+from fastopt.optim.groups import group_defaults, parse_group
+from fastopt.optim.owned import OwningEngine, new_entry
 from fastopt.optim.settings import Settings
 from fastopt.rules.base import Rule
 from fastopt.system.atomic import FilePath
@@ -51,7 +51,8 @@ class Sharded(OwningFront):
         """Build an engine for this rank's pieces. Returns what the ranks must agree on."""
         settings = Settings.for_rule(rule, options, "Sharded")
         structure, groups = parse_params(params)
-        entries = new_entries(groups, rule, settings, {})
+        defaults = group_defaults(rule, settings, {})
+        entries = [new_entry(group, rule, settings, defaults) for group in groups]
         sources, rules = [], []
         for entry in entries:
             sources += entry["params"]

@@ -6,6 +6,7 @@ from operator import call as just_call
 from typing import Any, NamedTuple
 
 from fastopt.arrays import views
+from fastopt.arrays.gradients import Rows
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.backends.spans import Extras, Group
 from fastopt.dispatch.dispatcher import Dispatcher, Ready
@@ -13,6 +14,7 @@ from fastopt.dispatch.plans import Call
 from fastopt.dispatch.validate import Parameter
 from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
+from fastopt.system import pages
 from fastopt.system.extension import values_of
 
 from .settings import Settings
@@ -110,6 +112,10 @@ class Batch:
             return None
         if not self.is_for(arrays):
             return None
+        for state, grad in zip(self.own_states, call[1], strict=False):
+            expect = pages.expect_few_writes if type(grad) is Rows else pages.expect_all_written
+            for array in () if grad is None else state.values():
+                expect(array)
         count = len(call[0])
         states = self.own_states or [{} for _ in range(count)]
         for (index, name), array in zip(self._names, arrays[count:], strict=True):

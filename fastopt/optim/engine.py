@@ -79,9 +79,9 @@ class Engine(Guard, ABC):
     def follow_options(self) -> None:
         """Take in edits, and the schedules' rates for the next step."""
         self.follow_edits()
-        for group, schedule in self.groups.schedules:
+        for number, schedule in self.groups.schedules:
             rate = schedule(self.steps_taken(exact=False))
-            group.set_lr(validation.finite("the rate from lr", rate))
+            self.groups.set_rate(number, validation.finite("the rate from lr", rate))
 
     def steps_taken(self, exact: bool = True) -> int:
         for batch in self.batches.values():
@@ -164,8 +164,11 @@ class Engine(Guard, ABC):
         """Make, adopt or convert each parameter's state. If one is refused, none has changed."""
         with uninterrupted():
             self.unfit()
-            self._only_numpy = all(type(source) is np.ndarray for source in call[0])
+            self.note_types(call[0])
             self.adopt(self.members(call), self.steps_taken() if self.owns_state else None)
+
+    def note_types(self, weights: Sequence[Any]) -> None:
+        self._only_numpy = all(type(source) is np.ndarray for source in weights)
 
     def adopt(
         self,

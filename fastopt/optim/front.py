@@ -1,27 +1,15 @@
 """What `Optimizer` and `Sharded` have in common."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fastopt import validation
-from fastopt.rules import Rule
 from fastopt.validation import Rate
 
-from .groups import completed, group_defaults, is_mutable, parse_group
+from .groups import is_mutable
 from .owned import OwningEngine
-from .settings import Settings
-
-
-def new_entries(
-    groups: list[dict[str, Any]], rule: Rule, settings: Settings, given: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """The caller's groups as `param_groups`: checked, and with every option filled in."""
-    entries = [completed(group, rule, group_defaults(rule, settings, given)) for group in groups]
-    for entry in entries:
-        entry["state_dtype"] = parse_group(entry, rule, settings, is_new=True).storage.state_dtype
-    return entries
 
 
 class OwningFront:
@@ -53,11 +41,12 @@ class OwningFront:
 
     @property
     def lr(self) -> float:
-        """The first group's rate for the next step. Set it to a number or a schedule, for all."""
+        """The first group's rate for the next step, before its `lr_scale`. Set it to a number or
+        a schedule, for all groups."""
         with self.engine.lock:
             if not (self.engine.in_step or self.engine.opener):
                 self.engine.follow_options()
-            return self.engine.groups.groups[0].lr
+            return self.engine.groups.unscaled[0]
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
@@ -65,7 +54,7 @@ class OwningFront:
             value = validation.finite("lr", lr)
             lr = lr if type(lr) is not float and is_mutable(lr) else value
         with self.engine.lock:
-            for entry in self.engine.groups.entries:
+            for entry in (*self.engine.groups.entries, self.engine.defaults):
                 entry["lr"] = lr
 
     @property

@@ -15,6 +15,7 @@ from fastopt.rules import BUILTIN, Rule
 from fastopt.state.layout import Storage
 from fastopt.system.extension import same_items
 from fastopt.system.interrupts import uninterrupted
+from fastopt.validation import Rate
 
 from .settings import Settings
 
@@ -120,15 +121,41 @@ class ParamGroups:
     An edit is noticed by identity and not by equality, under which np.float16(0.1) is 0.1.
     """
 
+    # Not in torch's groups, where schedulers such as timm's multiply by a key of that name.
+    applies_lr_scale = False
+
     def __init__(self, entries: list[dict[str, Any]], rule: Rule, settings: Settings) -> None:
         self.entries, self.rule, self.settings = entries, rule, settings
-        self.options = [parse_group(entry, rule, settings) for entry in entries]
-        self.groups = [Group(options.rule, options.ema_decay) for options in self.options]
-        self.rates = [options.rule.lr for options in self.options]  # numbers or schedules
-        self.seen: list[dict[str, Any]] = [{} for _ in entries]  # each entry, when last read
-        self._contents: list[dict[str, Any]] = [{} for _ in entries]  # of its mutable values
-        self.schedules: list[tuple[Group, Any]] = []
+        self.options: list[GroupOptions] = []
+        self.groups: list[Group] = []
+        self.rates: list[Rate] = []  # numbers or schedules
+        self.unscaled: list[float] = []  # each group's present rate, before its `lr_scale`
+        self.scales: list[float] = []
+        self.seen: list[dict[str, Any]] = []  # each entry, when last read
+        self._contents: list[dict[str, Any]] = []  # of its mutable values
+        self.schedules: list[tuple[int, Any]] = []  # with the numbers of their groups
         self.must_read = False  # whether options may have changed although `seen` is still true
+        for entry in entries:
+            self.track(entry)
+
+    def track(self, entry: dict[str, Any]) -> None:
+        """Make a group for the next of the `entries`. `read_edits` completes it."""
+        options = parse_group(entry, self.rule, self.settings)
+        self.options.append(options)
+        self.groups.append(Group(options.rule, options.ema_decay))
+        self.rates.append(options.rule.lr)
+        self.unscaled.append(self.groups[-1].lr)
+        self.scales.append(1.0)
+        self.seen.append({})
+        self._contents.append({})
+
+    def set_rate(self, number: int, rate: float) -> None:
+        self.groups[number].set_lr(validation.finite("lr", rate * self.scales[number]))
+        self.unscaled[number] = rate
+
+    def scale_of(self, entry: Mapping[str, Any]) -> float:
+        scale = entry.get("lr_scale", 1.0) if self.applies_lr_scale else 1.0
+        return validation.amount("lr_scale", scale)
 
     def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
         """Refuse what this front does not allow in a group."""
@@ -142,7 +169,7 @@ class ParamGroups:
             seen, contents = self.seen[number], self._contents[number]
             lr, entry = entry.get("lr"), entry.copy()
             if type(lr) is type(seen.get("lr")) is float:  # the quick way for a new rate
-                self.groups[number].set_lr(validation.finite("lr", lr))
+                self.set_rate(number, lr)
                 self.rates[number] = seen["lr"] = lr
             is_edited = (
                 any(plain(entry.get(x)) != contents[x] for x in contents) if contents else False
@@ -156,9 +183,9 @@ class ParamGroups:
         if (name := rule_of(entry, self.rule).name) != old.rule.name:
             raise ValueError(f"a group's rule cannot change from {old.rule.name} to {name}")
         self.check_keys(number, entry)
-        keys = (*old.rule.hyperparameters, *STORAGE_KEYS)
+        keys = (*old.rule.hyperparameters, *STORAGE_KEYS, "lr_scale")
         contents = {x: plain(entry[x]) for x in keys if is_mutable(entry.get(x))}
-        new = parse_group(entry, old.rule, self.settings)
+        new, scale = parse_group(entry, old.rule, self.settings), self.scale_of(entry)
         is_new_form = (new.rule.variant, new.storage) != (old.rule.variant, old.storage)
         self.seen[number] = {}  # so that a change of values that is cut short is made again
         with uninterrupted() if is_new_form else nullcontext():
@@ -166,5 +193,7 @@ class ParamGroups:
                 on_new_form()
             self.groups[number].set_rule(new.rule, new.ema_decay)
             self.options[number], self.rates[number] = new, new.rule.lr
-        self.schedules = [x for x in zip(self.groups, self.rates, strict=True) if callable(x[1])]
+            self.scales[number] = scale
+            self.set_rate(number, self.groups[number].lr)
+        self.schedules = [x for x in enumerate(self.rates) if callable(x[1])]
         self._contents[number], self.seen[number] = contents, entry

@@ -17,8 +17,9 @@ from fastopt.system.interrupts import uninterrupted
 
 from . import snapshot
 from .buckets import BucketedStep
-from .front import OwningFront, new_entries
-from .owned import OwningEngine
+from .front import OwningFront
+from .groups import group_defaults
+from .owned import OwningEngine, new_entry
 from .settings import Settings
 
 
@@ -28,7 +29,7 @@ class Optimizer(OwningFront):
         opt = fastopt.Optimizer(params, fastopt.rules.Adam(lr=1e-3), max_grad_norm=1.0)
         info = opt.step(grads)
 
-    `params` is one array, a list or dict of arrays, or a list of groups as in torch.
+    `params` is one array, lists and dicts of arrays to any depth, or a list of groups as in torch.
     docs/reference.md describes the options. Threads may share an optimizer: calls take turns.
     """
 
@@ -38,8 +39,10 @@ class Optimizer(OwningFront):
     def __init__(self, params: Any, rule: Rule, *, given: Any = None, **options: Any) -> None:
         settings = Settings.for_rule(rule, options, type(self).__name__)
         structure, groups = parse_params(params)
-        entries = new_entries(groups, rule, settings, given or {})
+        defaults = group_defaults(rule, settings, given or {})
+        entries = [new_entry(group, rule, settings, defaults) for group in groups]
         self.engine = OwningEngine(structure, entries, rule, settings)
+        self.engine.defaults = defaults
 
     def step(
         self, grads: Any, *, grad_scale: Any = None, zero_grads: bool = False, copy_to: Any = None
@@ -164,13 +167,25 @@ class Optimizer(OwningFront):
 
     def reset_rows(self, param: Any, indices: Any) -> None:
         """Give recycled rows fresh state. `param` is the array itself, or its key in `params`."""
-        engine, named = self.engine, isinstance(param, str | int)
-        keys = engine.structure.keys or range(engine.structure.count)
-        for index, (key, source) in enumerate(zip(keys, engine.sources, strict=True)):
-            if source is param or (named and key == param):
-                with self._refreshed(changes=True), uninterrupted():
-                    return engine.reset_rows(index, indices)
-        raise ValueError("param is not one of this optimizer's parameters")
+        with self._refreshed(changes=True) as engine, uninterrupted():
+            engine.reset_rows(engine.index_of(param), indices)
+
+    def replace(self, old: Any, new: Any, rows: Any = None) -> None:
+        """Train `new` in the place of `old`, from which it may differ in its number of rows.
+
+            opt.replace(points, points[kept], rows=kept)
+
+        `new[i]` goes on with the state of `old[rows[i]]`, or with fresh state where that is -1.
+        With no `rows`, the leading rows go on and the rest are fresh. `old` is the array itself, or
+        its key in `params`. The values in `new` are the caller's to fill in, before this call.
+        """
+        with self.engine.exclusive(), uninterrupted():
+            self.engine.replace(self.engine.index_of(old), new, rows)
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Train more parameters, with fresh state. Their gradients follow those of the others."""
+        with self.engine.exclusive(), uninterrupted():
+            self.engine.add_group(group)
 
     def state_dict(self, copy: bool = True) -> dict[str, Any]:
         """Everything but the weights, as plain values and NumPy arrays.
@@ -203,14 +218,16 @@ class Optimizer(OwningFront):
         for group in state["param_groups"]:
             group["lr"] = None  # a schedule goes as itself, and may be incomplete until the end
         parts = engine.structure, list(map(dict, engine.groups.entries)), engine.groups.rule
-        return parts, asdict(engine.settings), state, getattr(self, "__dict__", {})
+        subclass_fields = getattr(self, "__dict__", {})
+        return parts, asdict(engine.settings), state, subclass_fields, engine.defaults
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.engine.deepcopy(self, memo)
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        (structure, entries, rule), options, state, subclass_fields = saved
+        (structure, entries, rule), options, state, subclass_fields, *defaults = saved
         self.engine = OwningEngine(structure, entries, rule, Settings(**options))
+        self.engine.defaults.update(*defaults)  # which earlier releases did not pickle
         getattr(self, "__dict__", {}).update(subclass_fields)
         given = list(map(dict, entries))
         self.load_state_dict(state)

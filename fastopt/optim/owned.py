@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from fastopt import validation
+from fastopt import backends, validation
 from fastopt.arrays import views
 from fastopt.arrays.containers import Structure
 from fastopt.arrays.gradients import row_indices
@@ -20,12 +22,12 @@ from fastopt.formats.dtypes import FLOAT32, INT8_CODES, wide_dtype
 from fastopt.rules import Rule
 from fastopt.state import averages
 from fastopt.state.holder import Holder
-from fastopt.state.rows import start_rows
+from fastopt.state.rows import Move, start_rows
 from fastopt.system.interrupts import uninterrupted
 
 from .batch import Member
 from .engine import Engine
-from .groups import STORAGE_KEYS, GroupOptions, ParamGroups
+from .groups import STORAGE_KEYS, GroupOptions, ParamGroups, completed, group_defaults, parse_group
 from .settings import Settings
 
 
@@ -33,16 +35,42 @@ def _checksum(array: Array) -> int:
     return zlib.crc32(on_host(array).ravel("K").view(np.uint8).data)
 
 
+def new_entry(
+    group: Mapping[str, Any], rule: Rule, settings: Settings, defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """One of the caller's groups as an entry of `param_groups`: checked, and with every option."""
+    entry = completed(group, rule, defaults)
+    options = parse_group(entry, rule, settings, is_new=True)
+    _require_known_keys(entry, options.rule)
+    return entry | {"state_dtype": options.storage.state_dtype}
+
+
+def _require_known_keys(entry: Mapping[str, Any], rule: Rule) -> None:
+    known = (*rule.hyperparameters, *STORAGE_KEYS, "params", "name", "rule", "lr_scale")
+    validation.known_options(f"a group of {rule.name}", entry, known)
+
+
+def _refuse_shared_memory(weights: Sequence[Array], labels: Sequence[str]) -> None:
+    refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
+
+
 class _FixedGroups(ParamGroups):
+    """Only the engine may change which parameters a group has."""
+
+    applies_lr_scale = True
+
     def __init__(self, entries: list[dict[str, Any]], rule: Rule, settings: Settings) -> None:
-        self._params = [entry["params"] for entry in entries]
+        self.params: list[tuple[Any, ...]] = []
         super().__init__(entries, rule, settings)
 
+    def track(self, entry: dict[str, Any]) -> None:
+        super().track(entry)
+        self.params.append(entry["params"])
+
     def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
-        rule = self.options[number].rule
-        known = (*rule.hyperparameters, *STORAGE_KEYS, "params", "name", "rule")
-        validation.known_options(f"a group of {rule.name}", entry, known)
-        if entry.get("params") is not self._params[number]:
+        _require_known_keys(entry, self.options[number].rule)
+        self.scale_of(entry)
+        if entry.get("params") is not self.params[number]:
             raise ValueError("param_groups' options can be edited, but not its groups or params")
 
 
@@ -50,6 +78,7 @@ class OwningEngine(Engine):
     """Parallel lists: the caller's `sources`, `group_numbers`, `ids`, `parameters` and `states`."""
 
     owns_state = True
+    groups: _FixedGroups
 
     def __init__(
         self,
@@ -61,18 +90,28 @@ class OwningEngine(Engine):
     ) -> None:
         """`offsets` place each array in a whole parameter, where the arrays are shards."""
         super().__init__(_FixedGroups(entries, rule, settings), settings)
-        self.structure, self._offsets = structure, offsets or [0] * structure.count
+        self.structure, self._offsets = structure, offsets
+        self.defaults = group_defaults(rule, settings, {})  # for groups that are added later
         self.sources = [source for entry in entries for source in entry["params"]]
         self.group_numbers = [n for n, entry in enumerate(entries) for _ in entry["params"]]
         self.ids = list(range(structure.count))  # a load gives each its saved position
         self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
         self.set_aside: dict[int, dict[str, Array]] = {}  # what the averages have displaced
-        labels = structure.labels
-        weights = views.weights_in_one_memory(self.sources, labels)
-        refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
+        weights = views.weights_in_one_memory(self.sources, structure.labels)
+        _refuse_shared_memory(weights, structure.labels)
         self.memory, self._forms = memory_of(weights[0]), [(x.shape, x.dtype) for x in weights]
         self.refresh()
+
+    def index_of(self, param: Any) -> int:
+        """`param` is the caller's array itself, or its key or name."""
+        if isinstance(param, str | int) and param in self.structure.positions:
+            return self.structure.positions[param]
+        for index, source in enumerate(self.sources):
+            if source is param:
+                return index
+        which = repr(param) if isinstance(param, str | int) else "that array"
+        raise ValueError(f"{which} is not one of this optimizer's parameters")
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -169,13 +208,99 @@ class OwningEngine(Engine):
         ids: list[int],
         loading: bool,
     ) -> list[Member]:
-        members, labels = [], self.structure.labels
-        for i, (weights, number) in enumerate(zip(self.weights(), self.group_numbers, strict=True)):
-            rule, _, storage = options[number]
-            holder = Holder(self.states[i], weights, labels[i], rule, storage)
-            holder.check(contents[i], loading)
-            members.append(Member(holder, self.groups.groups[number], ids[i], self._offsets[i]))
-        return members
+        with self.allocating():
+            return [
+                self._member(index, weights, contents[index], options, ids[index], loading)
+                for index, weights in enumerate(self.weights())
+            ]
+
+    def _member(
+        self,
+        index: int,
+        weights: Array,
+        found: Mapping[str, Any],
+        options: list[GroupOptions],
+        id: int,
+        loading: bool = False,
+    ) -> Member:
+        number, offset = self.group_numbers[index], self._offsets[index] if self._offsets else 0
+        holder = self.holder(self.structure, index, self.states[index], weights, options[number])
+        holder.check(found, loading)
+        return Member(holder, self.groups.groups[number], id, offset)
+
+    def holder(
+        self,
+        structure: Structure,
+        index: int,
+        state: dict[str, Array],
+        weights: Array,
+        options: GroupOptions,
+    ) -> Holder:
+        return Holder(state, weights, structure.labels[index], options.rule, options.storage)
+
+    def allocating(self) -> AbstractContextManager[Any]:
+        """A block in which holders are checked. What they allocate is dropped if it raises."""
+        return nullcontext()
+
+    def add_group(self, group: Any) -> None:
+        """Call it `uninterrupted`. If it raises, nothing has changed."""
+        groups, present = self.groups, self.refresh()
+        structure, group = self.structure.with_group(group)
+        entry = new_entry(group, groups.rule, self.settings, self.defaults)
+        options, first = parse_group(entry, groups.rule, self.settings), len(present)
+        groups.scale_of(entry)
+        weights = views.weights_in_one_memory([*present, *entry["params"]], structure.labels)
+        _refuse_shared_memory(weights, structure.labels)
+        backends.choose(self.settings.backend, self.memory, options.rule.runs_in_c)
+        added = range(first, structure.count)
+        with self.allocating():
+            members = self.members((self.sources, [], [], []))
+            holders = [self.holder(structure, i, {}, weights[i], options) for i in added]
+            for holder in holders:
+                holder.check({})
+                holder.reserve()
+
+        self.structure = structure
+        groups.entries.append(entry)
+        groups.track(entry)
+        self.sources += entry["params"]
+        self.group_numbers += [len(groups.entries) - 1] * len(added)
+        self.states += [holder.state for holder in holders]
+        self._forms += [(x.shape, x.dtype) for x in weights[first:]]
+        self._readopt([*members, *map(Member, holders, repeat(groups.groups[-1]), added)])
+
+    def replace(self, index: int, source: Any, rows: Any) -> None:
+        """Call it `uninterrupted`. If it raises, nothing has changed. It does not look at the old
+        weights, which the caller may have resized or freed."""
+        groups, labels, number = self.groups, self.structure.labels, self.group_numbers[index]
+        super().follow_edits()
+        new = views.writable_floats(source, f"the replacement for {labels[index]}")
+        move = Move.checked(*self._forms[index], new, rows, labels[index])
+        sources, forms = list(self.sources), list(self._forms)
+        sources[index], forms[index] = source, (new.shape, new.dtype)
+        weights = views.weights_as_before(sources, labels, forms, self.memory)
+        _refuse_shared_memory(weights, labels)
+        contents = self.contents()
+        with self.allocating():
+            members = [
+                self._member(i, weights[i], contents[i], groups.options, id)
+                for i, id in enumerate(self.ids)
+                if i != index
+            ]
+            options = groups.options[number]
+            holder = self.holder(self.structure, index, self.states[index], new, options)
+            holder.take_over(contents[index], move)
+        members.insert(index, Member(holder, groups.groups[number], self.ids[index]))
+
+        self.sources, self._forms = sources, forms
+        own = tuple(x for x, n in zip(sources, self.group_numbers, strict=True) if n == number)
+        groups.entries[number]["params"] = groups.params[number] = own
+        self._readopt(members)
+
+    def _readopt(self, members: list[Member]) -> None:
+        self.note_types(self.sources)
+        self.adopt(members, self.steps_taken())
+        self.follow_edits()
 
     def commit(self) -> None:
         """Make the system back all of the state with memory now."""

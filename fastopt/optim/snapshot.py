@@ -36,6 +36,7 @@ def described_groups(engine: OwningEngine) -> list[dict[str, Any]]:
     return [
         {**entry, **options.values(), "params": [next(names) for _ in entry["params"]], "lr": lr}
         | ({"rule": options.rule.name} if "rule" in entry else {})
+        | ({"lr_scale": groups.scale_of(entry)} if "lr_scale" in entry else {})
         for entry, options, lr in zip(
             groups.entries, groups.options, rates.describe(groups.rates), strict=True
         )
@@ -184,6 +185,7 @@ def validate(
         for name, source in sources.items():
             copy(targets[name], source)
         for entry, loaded in zip(groups.entries, entries, strict=True):
+            entry.pop("lr_scale", None)  # which a saved group lacks if it had none
             entry.update(loaded)
         load_schedules()
         engine.configure(settings)

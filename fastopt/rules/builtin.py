@@ -586,7 +586,7 @@ class Adafactor(Rule):
         return twin
 
     def declare_states(self) -> tuple[State, ...]:
-        return (State("variance", False, min_bytes=4, when=not self._on_matrices),)
+        return (State("variance", False, 4, when=not self._on_matrices, joins_at_mean=True),)
 
     @property
     def reductions(self) -> tuple[Reduction, ...]:

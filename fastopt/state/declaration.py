@@ -16,6 +16,9 @@ class State(NamedTuple):
     when: bool | None = None
     # The rule treats this array's first step specially, so starting it restarts the step count.
     restarts_count: bool = False
+    # A row that joins a run late starts from the other rows' mean, since the rule would soon take
+    # `initial` for a long average, and make steps that are far too large.
+    joins_at_mean: bool = False
 
 
 class Stateful(Protocol):

@@ -23,6 +23,7 @@ from .layout import (
     state_layout,
     walking_order,
 )
+from .rows import Move
 
 
 class Holder:
@@ -41,6 +42,7 @@ class Holder:
         self.rule, self.storage = rule.for_shape(weights.shape), storage
         self.order = walking_order(self.rule, weights)
         self.in_use = state_layout(self.rule, weights, storage)
+        self._reserved: dict[str, Array] = {}
 
     def check(self, found: Mapping[str, Any], loading: bool = False) -> None:
         """`found` has arrays under the layout's names, and may have step, the rule's carried
@@ -50,24 +52,57 @@ class Holder:
         self._found_order = order = tuple(found.get("block_order", self.order))
         if sorted(order) != sorted(self.order):
             raise ValueError(f"the block_order of {self.label} is no order of its axes: {order}")
-        # An array that an option has switched off keeps its values, once a step has written any.
-        self._declared = [
-            state
-            for state in self.rule.declared_states
-            if state.when is not False or (state.name in found and self.step > 0)
-        ]
-        self.layout = {**layout_of(self._declared, self.weights, self.storage), **self.in_use}
+        self._choose_layout()
         for name, spec in self.layout.items():
             if name in FROM_WEIGHTS and name in found and found[name].shape != spec.shape:
                 self._drop_outdated(name)
             if name in self.found:
                 self._require_shape(name, spec.shape)
-        self._recoded = [state for state in self._declared if self._needs_recoding(state)]
+        self._recoded: list[State] = [
+            state for state in self._declared if self._needs_recoding(state)
+        ]
         recoded = [x for state in self._recoded for x in (state.name, int8.scale_name(state.name))]
         missing = [name for name in self.layout if name not in (*self.found, *recoded)]
         self._refuse_lack([name for name in missing if not self.may_start(name)])
         present = [name for name in self.layout if name in self.found]
-        self._kept = {name for name in present if self.keeps(name, name in recoded)}
+        self._kept: set[str] = {name for name in present if self.keeps(name, name in recoded)}
+
+    def take_over(self, found: Mapping[str, Any], move: Move) -> None:
+        """In the place of `check`, where these weights replace others: `found` is the state of
+        those. It stays as it is, and its rows go on in new arrays."""
+        self.found, self.loading = dict(found), False
+        self._read_counters()
+        self._choose_layout()
+        self.found = self.moved(move)
+        self._recoded, self._kept = [], set(self.found)
+
+    def moved(self, move: Move) -> dict[str, Array]:
+        """The layout's arrays, filled from those that were `found` for the old weights."""
+        arrays = {name: self.allocate(name, spec) for name, spec in self.layout.items()}
+        self.fill(arrays, move, {})
+        return arrays
+
+    def fill(self, arrays: Mapping[str, Array], move: Move, done: Mapping[str, int]) -> None:
+        """The arrays are zero, except that some have their first `done` rows already."""
+        old, scales = self.found, {int8.scale_name(state.name): state for state in self._declared}
+        for name, array in arrays.items():
+            if (scales[name].name if name in scales else name) not in old:
+                start(array, self.layout[name], self.weights)
+            elif name in scales:
+                continue  # it is written with its codes
+            elif INT8_CODES in (array.dtype, old[name].dtype):
+                move.fill_codes(arrays, name, old, self.rule, self.order)
+            else:
+                move.fill(array, name, old[name], self.rule, done.get(name, 0))
+
+    def _choose_layout(self) -> None:
+        # An array that an option has switched off keeps its values, once a step has written any.
+        self._declared = [
+            state
+            for state in self.rule.declared_states
+            if state.when is not False or (state.name in self.found and self.step > 0)
+        ]
+        self.layout = {**layout_of(self._declared, self.weights, self.storage), **self.in_use}
 
     def _refuse_lack(self, names: list[str]) -> None:
         if names:
@@ -112,6 +147,11 @@ class Holder:
         self._require_shape(scale, (int8.block_count(self.weights.size),))
         return not wants_codes or self._found_order != self.order
 
+    def reserve(self) -> None:
+        """Allocate now what `convert` would, so that a lack of memory stops nothing half way."""
+        needed = [name for name in self.layout if name not in self._kept]
+        self._reserved = {name: self.allocate(name, self.layout[name]) for name in needed}
+
     def convert(self, copy: Callable[[Array, Array], None] = assign) -> None:
         """Make and fill the arrays that cannot stay, and put them in the dict."""
         found = self.found
@@ -126,7 +166,8 @@ class Holder:
                 found[name], found[scale] = int8.encode_shaped(values, signed, self.order)
         self.arrays = {}
         for name, spec in self.layout.items():
-            array = found[name] if name in self._kept else self.allocate(name, spec)
+            array = found[name] if name in self._kept else self._reserved.pop(name, None)
+            array = self.allocate(name, spec) if array is None else array
             if name not in found:
                 start(array, spec, self.weights)
             elif name not in self._kept:

@@ -73,7 +73,7 @@ def resume(
             engine.follow_options()
             for number, (entry, rate) in enumerate(zip(groups.entries, given_rates, strict=True)):
                 entry.update(changes[number])
-                if rate == of_rules[number]["lr"] and not groups.groups[number].lr:
+                if rate == of_rules[number]["lr"] and not groups.unscaled[number]:
                     entry["lr"] = rate  # beside a rate that has run out, even a default is meant
     section = {"run": run, "asked": asked}
     return history, lambda: files.save(engine, path, fit=section | {"history": vars(history)})

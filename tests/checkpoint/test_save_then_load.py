@@ -93,6 +93,8 @@ def test_any_accepted_run_is_saved_whole_or_not_at_all(tmp_path_factory, names, 
         groups = [{"params": dict(own)} for own in (pairs[:2], pairs[2:]) if own]
         for group, storage in zip(groups, storages or (), strict=False):
             group |= {key: storage[key] for key in ("state_dtype", "rowwise") if key in storage}
+            if storage["lr"] is np.float32:  # a function of one's own, which no file holds
+                group["lr"] = storage["lr"]
             group["params"] = dict(reversed(group["params"].items()))
         return fastopt.Optimizer(groups, rule, **options)
 

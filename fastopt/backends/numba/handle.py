@@ -1,6 +1,6 @@
 """The handle through which the user's compiled code reaches an optimizer's plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt.arrays.layout import Order
 from fastopt.arrays.memory import address
-from fastopt.backends.spans import Extras, Form, Span
+from fastopt.backends.spans import Extras, Form, Group, Span
 from fastopt.formats.dtypes import FLOAT32, FLOAT64, INT8_CODES
 
 from . import step
@@ -25,7 +25,7 @@ HANDLE = words(
     "job step find_rows parameters groups group_count written written_count has_schedule "
     f"fault culprit version_{DIGEST}"
 )
-GROUP = words("rule", "lr")
+GROUP = words("rule", "lr lr_scale")
 
 # The gradients that each parameter accepts. `stages` has the code for float32 and for float64 ones.
 PARAMETER = words(
@@ -63,7 +63,11 @@ def _describe(spans: Sequence[Span], geometries: Sequence[Geometry], extras: Ext
 
 @contextmanager
 def open_handle(
-    plan: Plan, spans: Sequence[Span], geometries: Sequence[Geometry], has_schedule: bool
+    plan: Plan,
+    spans: Sequence[Span],
+    geometries: Sequence[Geometry],
+    has_schedule: bool,
+    lr_scales: Mapping[Group, float],
 ) -> Iterator[np.ndarray]:
     """One HANDLE, for a prepared plan that nothing else uses."""
     # The handle has its own copy of the rules, so that its rates never reach the optimizer's.
@@ -73,7 +77,9 @@ def open_handle(
     tables = {
         "job": plan.job,
         "parameters": _describe(spans, geometries, plan.extras),
-        "groups": np.array([(address(rule), group.lr) for group, rule in rules.items()], GROUP),
+        "groups": np.array(
+            [(address(rule), x.lr, lr_scales[x]) for x, rule in rules.items()], GROUP
+        ),
         "written": np.array(sorted((address(x), address(x) + x.nbytes) for x in arrays), np.int64),
     }
     handle = np.zeros(1, HANDLE)

@@ -186,7 +186,7 @@ def take_step(handle: Any, grads: Any, lr: float | None) -> tuple[int, float, fl
             raise ValueError("lr must be finite")
     for i in range(handle.group_count):
         group = record(handle.groups, GROUP, i)
-        record(group.rule, RULE).lr = group.lr if lr is None else lr
+        record(group.rule, RULE).lr = group.lr if lr is None else lr * group.lr_scale
 
     job = record(handle.job, JOB)
     job.find_rows = handle.fault = _NONE

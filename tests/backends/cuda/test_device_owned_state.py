@@ -29,3 +29,21 @@ def test_averaged(dtype, ema_decay):
     with host.averaged(), device.averaged():
         assert bits(device) == bits(host)
     assert bits(device) == bits(host)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (rules.AdaDec(window=3), {"ema_decay": 0.5}),
+        (rules.Adafactor(), {}),
+        (rules.Adam(), {"state_dtype": "int8"}),
+    ],
+)
+def test_replace_and_reset_rows(rule, options):
+    host, device = twins(rule, bfloat16, **options)
+    new, rows = normal((6, 5), bfloat16, seed=3), np.array([3, -1, 0, 0, -1, 2])
+    host.replace(0, new, rows)
+    device.replace(0, upload(new), upload(rows))
+    for opt in () if "state_dtype" in options else (host, device):
+        opt.reset_rows(0, [2, 5])
+    assert bits(device) == bits(host)
