@@ -37,7 +37,8 @@ foreach(library fastopt fastopt_static)
 endforeach()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fastopt)
-write_basic_package_version_file(fastopt-config-version.cmake COMPATIBILITY SameMajorVersion)
+# Sources that were written for an earlier ABI compile against a later one.
+write_basic_package_version_file(fastopt-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS fastopt fastopt_static EXPORT fastopt-targets)
 install(FILES csrc/fastopt.h TYPE INCLUDE)
 install(EXPORT fastopt-targets NAMESPACE fastopt:: DESTINATION ${package_folder})

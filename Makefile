@@ -37,10 +37,12 @@ bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
 	$(BIN)/pytest bench/test_cases.py --benchmark-quiet --benchmark-json=build/bench.json
 	$(BIN)/python -m bench.report build/bench.json --docs
 	$(BIN)/python -m bench.torch_loop
+	$(BIN)/python -m bench.muon
 
 gpu: $(VENV)/installed-gpu
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m bench.gpu
+	$(BIN)/python -m bench.muon --device cuda
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info fastopt/*.so fastopt/include fastopt/lib

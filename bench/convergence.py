@@ -1,18 +1,18 @@
-"""Whether models train as well in each storage format as in float32. Prints a Markdown table.
+"""How well two small models train in each storage format, or by each rule. Prints a table.
 
-    python bench/convergence.py [--results FILE [--seconds N]]
+    python bench/convergence.py [--rules] [--results FILE]
 
-Each model is trained by AdamW, under a warm-up and a cosine, once per format and seed. A seed fixes
-the initial weights and the batches, so formats differ in storage alone. Passes run in float32 on
-the weights as stored, and gradients are rounded to the weights' type.
+Each model is trained under a warm-up and a cosine, once per row and seed. A seed fixes the initial
+weights and the batches. Passes run in float32 on the weights as stored, and gradients are rounded
+to the weights' type. The formats are compared under AdamW. Each rule gets the rate that does best
+on a seed of its own, from a grid with two points to the decade.
 """
 
 import argparse
-import itertools
 import json
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,13 +21,14 @@ from typing import Any, NamedTuple
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import fastopt
+from fastopt import rules
 from fastopt.schedules import Cosine, Warmup
 
 CONTEXT = 32
 LOSS_SCALE = 1024.0  # keeps float16 gradients in range; exact in every other type
+COMPACT = "bfloat16 weights, no master, int8 state"
 CONTROL = "control: bfloat16 weights rounded to nearest"
 
 # The weights' type, and the optimizer's options.
@@ -40,13 +41,30 @@ FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bfloat16 state": (torch.float32, {"state_dtype": "bfloat16"}),
     "int8 state": (torch.float32, {"state_dtype": "int8"}),
     "bfloat16 weights, int8 state": (torch.bfloat16, {"state_dtype": "int8"}),
-    "bfloat16 weights, no master, int8 state": (
+    COMPACT: (
         torch.bfloat16,
         {"state_dtype": "int8", "master_weights": False},
     ),
     # What plain 16-bit training does. It shows how large a loss of precision the table can see.
     CONTROL: (torch.float32, {}),
 }
+
+# Each at the rate from which its search starts, and otherwise at its defaults.
+RULES = {
+    "AdamW": rules.AdamW(1e-2),
+    "AdamW, row-wise": rules.AdamW(1e-2, rowwise=True),
+    "StableAdamW": rules.StableAdamW(1e-2),
+    "AdEMAMix": rules.AdEMAMix(1e-2),
+    "ScheduleFreeAdamW": rules.ScheduleFreeAdamW(1e-2),
+    "Muon": rules.Muon(1e-2),
+    "Adafactor": rules.Adafactor(1e-1),
+    "LAMB": rules.LAMB(1e-2),
+    "LARS": rules.LARS(1),
+    "FTRL": rules.FTRL(1),
+    "ASGD": rules.ASGD(1),
+    "Rprop": rules.Rprop(1e-3),
+}
+TUNING_SEED = 100
 
 Samples = tuple[Tensor, Tensor]
 
@@ -111,14 +129,35 @@ def loss_of(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
 
 
-def held_out_loss(task: Task, storage: str, seed: int) -> float:
+def groups_for(rule: rules.Rule, model: nn.Module, stored: list[Tensor], lr: Any) -> list[Any]:
+    """Muon takes the hidden matrices, and leaves the rest to AdamW at the same rate."""
+    if not rule.orthogonalises:
+        return stored
+    names = [name for name, _ in model.named_parameters()]
+    hidden = [
+        x.ndim > 1 and name.startswith(("0.", "layers"))
+        for name, x in zip(names, stored, strict=True)
+    ]
+    matrices, others = (
+        [x for x, own in zip(stored, hidden, strict=True) if own is side] for side in (True, False)
+    )
+    return [{"params": matrices}, {"params": others, "rule": "AdamW", "lr": lr}]
+
+
+def held_out_loss(task: Task, rule: rules.Rule, storage: str, seed: int) -> float:
     torch.manual_seed(seed)
     model, ((inputs, targets), held_out) = task.model(), task.data()
     (dtype, options), working = FORMATS[storage], list(model.parameters())
     stored = [weights.detach().to(dtype, copy=True) for weights in working]
     warmup = task.steps // 20
-    schedule = Warmup(Cosine(task.lr, 0, task.steps - warmup), warmup)
-    opt = fastopt.AdamW(stored, lr=schedule, seed=seed, **options)
+    if isinstance(rule, rules.ScheduleFreeAdamW):
+        rule = rule.edited(warmup_steps=warmup)
+    elif not isinstance(rule, rules.Rprop):  # which reads its rate only once
+        rule = rule.edited(lr=Warmup(Cosine(rule.lr, 0, task.steps - warmup), warmup))
+    params = groups_for(rule, model, stored, rule.lr)
+    opt = fastopt.Optimizer(params, rule, seed=seed, on_nonfinite="skip", **options)
+    position = {id(x): i for i, x in enumerate(stored)}
+    order = [position[id(x)] for x in opt.params]
 
     @torch.no_grad()
     def widen() -> None:
@@ -131,54 +170,82 @@ def held_out_loss(task: Task, storage: str, seed: int) -> float:
     for batch in torch.randint(len(inputs), (task.steps, task.batch_size)):
         loss = loss_of(model, inputs[batch], targets[batch])
         grads = torch.autograd.grad(loss * LOSS_SCALE, working)
-        opt.step([grad.to(dtype) for grad in grads], grad_scale=LOSS_SCALE)
+        opt.step([grads[i].to(dtype) for i in order], grad_scale=LOSS_SCALE)
         widen()
-    with torch.no_grad():
-        return loss_of(model, *held_out).item()
+    with torch.no_grad(), opt.averaged() if rule.averaging else nullcontext():
+        widen()
+        return loss_of(model, *held_out).nan_to_num(torch.inf).item()
 
 
-def table(results: dict[str, float]) -> str:
+class Runs:
+    """Finished runs are kept in a file, if there is one, and are not made again."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._losses = json.loads(path.read_text()) if path and path.exists() else {}
+
+    def loss(self, task: str, rule: rules.Rule, storage: str, seed: int) -> float:
+        key = f"{task}/{rule}/{storage}/{seed}"
+        if key not in self._losses:
+            self._losses[key] = held_out_loss(TASKS[task], rule, storage, seed)
+            if self._path:
+                self._path.write_text(json.dumps(self._losses, indent=1))
+        return self._losses[key]
+
+    def losses(self, task: str, rule: rules.Rule, storage: str) -> list[float]:
+        return [self.loss(task, rule, storage, seed) for seed in range(TASKS[task].seeds)]
+
+    def tuned(self, task: str, rule: rules.Rule) -> rules.Rule:
+        """Walks along the grid while a neighbouring rate does better."""
+
+        def at(point: int) -> rules.Rule:
+            return rule.edited(lr=float(f"{rule.lr * 10 ** (point / 2):.0e}"))
+
+        def loss_at(point: int) -> float:
+            return self.loss(task, at(point), "float32", TUNING_SEED)
+
+        point = 0
+        while (best := min(point, point - 1, point + 1, key=loss_at)) != point:
+            point = best
+        return at(point)
+
+
+def spread(losses: list[float]) -> str:
+    return f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
+
+
+def format_rows(runs: Runs) -> Iterator[list[str]]:
     """Held-out loss over the seeds, and the mean's distance from float32's in its deviations."""
-    rows = [
-        ["Format", *(x for name in TASKS for x in (f"{name}: loss", "against float32"))],
-        ["---"] * (1 + 2 * len(TASKS)),
-    ]
+    yield ["Format", *(x for name in TASKS for x in (f"{name}: loss", "against float32"))]
     for storage in FORMATS:
-        rows.append([storage])
+        row = [storage]
         for name, task in TASKS.items():
-            own, wide = (
-                [results[f"{name}/{x}/{seed}"] for seed in range(task.seeds)]
-                for x in (storage, "float32")
-            )
+            own, wide = (runs.losses(name, rules.AdamW(task.lr), x) for x in (storage, "float32"))
             gap = (statistics.mean(own) - statistics.mean(wide)) / statistics.stdev(wide)
-            rows[-1] += [
-                f"{statistics.mean(own):.4f} ± {statistics.stdev(own):.4f}",
-                f"{gap:+.2f}σ",
-            ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+            row += [spread(own), f"{gap:+.2f}σ"]
+        yield row
+
+
+def rule_rows(runs: Runs) -> Iterator[list[str]]:
+    yield ["Rule", *(x for name in TASKS for x in (f"{name}: rate", "loss", "compact"))]
+    for label, start in RULES.items():
+        row = [label]
+        for name in TASKS:
+            rule = runs.tuned(name, start)
+            wide, compact = (runs.losses(name, rule, x) for x in ("float32", COMPACT))
+            row += [f"{rule.lr:g}", spread(wide), f"{statistics.mean(compact):.4f}"]
+        yield row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train two models in each storage format.")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rules", action="store_true", help="compare rules, and not formats")
     parser.add_argument("--results", type=Path, help="keep finished runs here, and skip them")
-    parser.add_argument("--seconds", type=float, help="start no run after this long")
-    arguments, start = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    path = arguments.results
-    results = json.loads(path.read_text()) if path and path.exists() else {}
-    runs = {
-        f"{name}/{storage}/{seed}": (task, storage, seed)
-        for name, task in TASKS.items()
-        for seed, storage in itertools.product(range(task.seeds), FORMATS)
-    }
-    for key in tqdm([key for key in runs if key not in results], disable=None):
-        if arguments.seconds and time.monotonic() - start > arguments.seconds:
-            print(f"{len(results)} of {len(runs)} runs are done")
-            return
-        results[key] = held_out_loss(*runs[key])
-        if path:
-            path.write_text(json.dumps(results, indent=1))
-    print(table(results))
+    rows = (rule_rows if arguments.rules else format_rows)(Runs(arguments.results))
+    for number, row in enumerate(rows):
+        print(f"| {' | '.join(row)} |" + f"\n{'|---' * len(row)}|" * (number == 0), flush=True)
 
 
 if __name__ == "__main__":

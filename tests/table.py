@@ -45,6 +45,17 @@ VARIANTS = {
     ),
     "RAdam-decoupled": rules.RAdam(betas=(0.9, 0.9), weight_decay=0.1, decoupled_weight_decay=True),
     "Lion-decay": rules.Lion(lr=0.01, weight_decay=0.1),
+    "Adam-rowwise": rules.Adam(rowwise=True, amsgrad=True, bounds=(-0.5, 1)),
+    "AdEMAMix-warm": rules.AdEMAMix(0.01, (0.8, 0.9, 0.99), weight_decay=0.1, warmup_steps=5),
+    "ASGD-averaging": rules.ASGD(0.1, lambd=0.1, alpha=0.6, t0=1, weight_decay=0.1, maximize=True),
+    "Rprop-narrow": rules.Rprop(0.1, (0.6, 1.5), (0.05, 0.2), maximize=True),
+    "FTRL-penalties": rules.FTRL(beta=0.5, l1=2, l2=0.1),
+    "ScheduleFreeAdamW-warm": rules.ScheduleFreeAdamW(0.1, weight_decay=0.1, warmup_steps=3),
+    "LAMB-decay": rules.LAMB(0.01, weight_decay=0.1, maximize=True),
+    "LARS-decay": rules.LARS(weight_decay=0.1, trust_coefficient=0.02),
+    "StableAdamW-eps": rules.StableAdamW(0.01, eps=0.5),
+    "Adafactor-decay": rules.Adafactor(0.5, -0.5, (1e-2, 2), d=1.1, weight_decay=0.1),
+    "Adafactor-plain": rules.Adafactor(relative_step=False, scale_parameter=False),
 }
 
 # A rule that has no entry above brings the variants that follow from its declaration.
@@ -68,6 +79,7 @@ STATEFUL = {
             "AdaDec-window",
             "Adam-amsgrad",
             "Adagrad-rowwise",
+            "Adam-rowwise",
         )
     },
 }

@@ -1,5 +1,6 @@
 """The shared table of rules and formats, every step compared with the reference."""
 
+import itertools
 import math
 import sys
 from dataclasses import replace
@@ -26,16 +27,23 @@ LOOPS = {name: VARIANTS[name] for name in ("AdamW", "Adagrad-rowwise", "AdaDec-w
 ROW_FORMATS = {name: f for name, f in FORMATS.items() if f[2].get("state_dtype") != "int8"}
 
 
-@each("rule", VARIANTS)
-@pytest.mark.parametrize("storage", ["float32", "float64"])
+def pairs(rules, storages):
+    """All of them on a GPU. The simulator is slow, so there the rules take the formats in turn."""
+    chosen = (
+        zip(rules, itertools.cycle(storages)) if SIMULATED else itertools.product(rules, storages)
+    )
+    found = {f"{rule}-{storage}": (rules[rule], FORMATS[storage]) for rule, storage in chosen}
+    return pytest.mark.parametrize(("rule", "storage"), found.values(), ids=found.keys())
+
+
+@pairs(VARIANTS, ["float32", "float64"])
 def test_every_variant_matches_the_reference(rule, storage):
     steps = 7 if rule.name == "RAdam" else 2  # past its warm-up
-    opt = train(rule, FORMATS[storage], (2, 67) if SIMULATED else SHAPE, steps, check="full")
+    opt = train(rule, storage, (2, 67) if SIMULATED else SHAPE, steps, check="full")
     assert (opt.backend, opt.steps_taken) == ("cuda", steps)
 
 
-@each("rule", STATEFUL)
-@each("storage", {k: v for k, v in FORMATS.items() if k not in ("float32", "float64")})
+@pairs(STATEFUL, [name for name in FORMATS if name not in ("float32", "float64")])
 def test_every_format_matches_the_reference(rule, storage):
     shape = (2, 67) if SIMULATED and rule.name != "Adam" else SHAPE
     assert train(rule, storage, shape, check="full").steps_taken == 2
