@@ -1,5 +1,6 @@
 """Runs steps on a backend, checks them, and reports how they went."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from operator import call as just_call
@@ -67,6 +68,12 @@ class Dispatcher:
         self.wholes: Mapping[int, Whole] = {}  # by id, for such shards under Muon: set it first
         self.skips = Skips()
         self.ledger = None if memory is HOST or self._compares else Ledger(self.skips)
+
+    def part(self, positions: Sequence[int]) -> "Dispatcher":
+        """One for some of the parameters, which counts and reports together with this one."""
+        part = copy.copy(self)
+        part.parameters, part.latest, part._kept = [self.parameters[i] for i in positions], None, {}
+        return part
 
     def hand_over(self, successor: "Dispatcher | None") -> None:
         """Leave what is yet to be reported to the dispatcher that replaces this one, if any."""
