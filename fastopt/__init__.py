@@ -15,14 +15,15 @@ from .optim.classes import *  # noqa: F403  (Optimizer, and a class for each rul
 from .optim.functional import update
 
 if TYPE_CHECKING:
+    from .state.folder import mapped
     from .training.history import History
     from .training.loop import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendUnavailableError", "History", "NonFiniteGradientError", "Rows", "StepInfo",
-    "VerificationError", "available_backends", "fit", "get_include", "rules", "schedules",
-    "squared_norm", "update",
+    "VerificationError", "available_backends", "fit", "get_include", "mapped", "rules",
+    "schedules", "squared_norm", "update",
 ]  # fmt: skip
 __all__ += classes.__all__
 
@@ -33,7 +34,9 @@ def get_include() -> str:
 
 
 def __getattr__(name: str) -> Any:
-    # These import torch, mpi4py, Numba and tqdm, which `import fastopt` must not.
+    # These import torch, mpi4py, Numba, tqdm and hashlib, which `import fastopt` must not.
+    if name == "mapped":
+        return import_module(".state.folder", __name__).mapped
     if name in ("fit", "History"):
         return getattr(import_module(".training.loop", __name__), name)
     if name in ("torch", "mpi", "jit"):

@@ -151,13 +151,21 @@ class Structure:
             return flat
         return _by_keys(items, self.keys, what) if self.keys else _listed(items, self.count, what)
 
+    def names_all(self, items: Any) -> bool:
+        """Whether it is plain at a glance that `items` has an entry for every parameter."""
+        if self.nested or self.single:
+            return self.single
+        is_dict = type(items) is dict or isinstance(items, Mapping)
+        return not is_dict or (self.keys is not None and len(items) == self.count)
+
     def select(self, items: Any, what: str) -> dict[int, Any]:
         """By position, the items of some parameters. A dict may lack keys, may stand for a list
         with positions as its keys, and at the top may have whole names as keys."""
         if self.single:
             return {0: items}
-        if isinstance(items, Mapping) and all(map(self.positions.__contains__, items)):
-            return {self.positions[key]: item for key, item in items.items()}
+        positions = self.positions
+        if type(items) is dict and items.keys() <= positions.keys():
+            return {positions[key]: item for key, item in items.items()}
         found: dict[int, Any] = {}
         _collect(self.root, items, what, found, may_lack=True)
         return found

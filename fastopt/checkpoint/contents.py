@@ -5,22 +5,21 @@ from typing import Any
 
 from fastopt import validation
 from fastopt.arrays.memory import Array
-from fastopt.system.atomic import FilePath
 
 from . import tensorfile
 
 KIND = "optimizer"
 
 
-def write(
-    path: FilePath, saved: dict[str, Any], weights: Mapping[str, Array], sections: Mapping[str, Any]
-) -> None:
-    """It takes the arrays out of `saved`."""
+def split(
+    saved: dict[str, Any], weights: Mapping[str, Array]
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A file's values and tensors. It takes the arrays out of `saved`."""
     tensors = {f"weights/{name}": array for name, array in weights.items()}
     for name, own in saved["state"].items():
         for key in [key for key, value in own.items() if hasattr(value, "dtype")]:
             tensors[f"state/{name}/{key}"] = own.pop(key)
-    tensorfile.write(path, KIND, {"optimizer": saved, **sections}, tensors)
+    return {"optimizer": saved}, tensors
 
 
 def read(file: tensorfile.TensorFile) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The parameters in one memory, which one native call updates."""
 
+import copy
 from collections.abc import Sequence
 from itertools import compress
 from operator import call as just_call
@@ -48,9 +49,9 @@ class Batch:
         """`positions` are the members' among all parameters, or None if there are no others."""
         self.positions, self.counters = positions, counters
         self.takes_calls_whole = owns_state and positions is None  # so `select` can be left out
-        holders, clocks = [member.holder for member in members], counters.clocks
+        holders = [member.holder for member in members]
         parameters = [
-            Parameter(x.label, id, group, clocks[i : i + 1], x.order, offset)
+            Parameter(x.label, id, group, counters.clock(i), x.order, offset)
             for i, (x, group, id, offset) in enumerate(members)
         ]
         self._has_counters = bool(holders[0].counter_keys)
@@ -77,6 +78,15 @@ class Batch:
                     self._forms.append(_form(holder.arrays[names[key]]))
                     unwrappers.append(holder.unwrapper(names[key]))
         self._unwrappers = unwrappers if any(unwrappers) else []
+
+    def part(self, ids: Sequence[int]) -> "Batch":
+        """For a bucket: a batch of some of the members, whose state must be the engine's own."""
+        part = copy.copy(self)
+        part.positions, part.dispatcher = None, self.dispatcher.part(ids)
+        part._forms, part.own_states = (
+            [x[id] for id in ids] for x in (self._forms, self.own_states)
+        )
+        return part
 
     def is_for(self, arrays: Sequence[Array]) -> bool:
         """Whether the weights, and after them any state of the caller's, still have their form."""

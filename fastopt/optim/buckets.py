@@ -1,11 +1,31 @@
 """One step made of several calls."""
 
+from itertools import islice
 from typing import Any
 
+from fastopt.dispatch.dispatcher import MOST_PLANS
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
+from fastopt.formats.dtypes import FLOAT64
 
-from .owned import OwningEngine
+from .engine import tell_autograd
+from .owned import OwningEngine, Part
+
+
+def _new_part(engine: OwningEngine, named: dict[int, Any]) -> Part:
+    """A call needs a parameter, and a narrower one than float64 lowers the limit of its norm. So
+    one with no gradient joins the named ones where all buckets would else not judge alike."""
+    indices = list(named)
+    if all(engine.dtype_of(index) == FLOAT64 for index in indices):
+        narrow = (i for i in range(engine.structure.count) if engine.dtype_of(i) != FLOAT64)
+        indices += islice(narrow, 1)
+    indices = indices or [0]
+    engine.planned += len(indices)
+    if engine.planned > MOST_PLANS * engine.structure.count:  # the buckets keep changing
+        engine.parts, engine.planned = {}, len(indices)
+    batch = engine.batches[engine.memory].part([engine.ids[index] for index in indices])
+    part = engine.parts[tuple(named)] = batch, indices, [engine.sources[i] for i in indices]
+    return part
 
 
 class BucketedStep:
@@ -25,24 +45,46 @@ class BucketedStep:
         self.info: StepInfo | None = None
 
     def update(self, grads: Any, *, copy_to: Any = None) -> None:
-        """Update the parameters whose gradient is not None."""
+        """Update the parameters that `grads` names, other than those whose gradient is None."""
         engine = self._engine
         with engine.lock:
             if not self.is_open:
                 raise RuntimeError("this step has ended: update belongs inside the with block")
-            call = engine.call(grads, copy_to)
-            present = {index for index, grad in enumerate(call[1]) if grad is not None}
-            if repeated := present & self._updated:
-                label = engine.structure.labels[min(repeated)]
+            if engine.structure.names_all(grads):
+                call, named = engine.call(grads, copy_to), None
+            else:
+                named = engine.structure.select(grads, "grads")
+            pairs = enumerate(call[1]) if named is None else named.items()
+            present = [index for index, grad in pairs if grad is not None]
+            if not self._updated.isdisjoint(present):
+                label = engine.structure.labels[min(self._updated.intersection(present))]
                 raise ValueError(f"{label} was already updated in this step")
             try:
-                self.info = engine.step(call, self._extras)
+                if named is None:
+                    self.info = engine.step(call, self._extras)
+                else:
+                    self.info = self._step_on(named, copy_to)
             except NonFiniteGradientError as error:
                 if self._error is None or self._error.parameter is None:
                     self._error = error.detached()
-            self._updated |= present
+            self._updated.update(present)
             if self._extras.counted:  # the first bucket counted the step
                 self._extras = self._extras._replace(counted=False)
+
+    def _step_on(self, grads: dict[int, Any], copy_to: Any) -> StepInfo:
+        """With a plan for just these parameters, so that the others cost nothing."""
+        engine, extras = self._engine, self._extras
+        targets = None if copy_to is None else engine.structure.select(copy_to, "copy_to")
+        for is_retry in (False, True):
+            if is_retry or not engine.is_fitted:
+                engine.refresh()
+            batch, indices, weights = engine.parts.get(tuple(grads)) or _new_part(engine, grads)
+            copies = [] if targets is None else list(map(targets.get, indices))
+            call = weights, list(map(grads.get, indices)), copies, []
+            if ready := batch.plan(call, extras):
+                tell_autograd(call, extras.zero_grads)
+                return batch.dispatcher.run(ready.plan, extras, ready.validated)
+        raise RuntimeError("the weights changed while a bucket was being planned")
 
     def raise_if_bad(self) -> None:
         if self._error:

@@ -16,13 +16,15 @@ class Optimizer(optimizer.Optimizer):
         opt = fastopt.Optimizer(params, fastopt.rules.Adam(lr=1e-3), max_grad_norm=1.0)
         info = opt.step(grads)
 
-    `params` is one array, a list or dict of arrays, or a list of groups as in torch.
+    `params` is one array, lists and dicts of arrays to any depth, or a list of groups as in torch.
     docs/reference.md describes the options. Threads may share an optimizer: calls take turns."""
     def __init__(
-        self, params: Any, rule: Rule, *, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        self, params: Any, rule: Rule, *,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class SGD(Optimizer):
@@ -42,7 +44,8 @@ class SGD(Optimizer):
         backend: str = 'auto', threads: int | None = None, check: str = 'probe',
         on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Adagrad(Optimizer):
@@ -62,7 +65,8 @@ class Adagrad(Optimizer):
         rowwise: bool = False, backend: str = 'auto', threads: int | None = None,
         check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class RMSprop(Optimizer):
@@ -81,7 +85,8 @@ class RMSprop(Optimizer):
         backend: str = 'auto', threads: int | None = None, check: str = 'probe',
         on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Adadelta(Optimizer):
@@ -98,7 +103,7 @@ class Adadelta(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class AdaDec(Optimizer):
@@ -115,7 +120,7 @@ class AdaDec(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Adam(Optimizer):
@@ -136,7 +141,8 @@ class Adam(Optimizer):
         rowwise: bool = False, backend: str = 'auto', threads: int | None = None,
         check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class AdamW(Optimizer):
@@ -156,7 +162,8 @@ class AdamW(Optimizer):
         rowwise: bool = False, backend: str = 'auto', threads: int | None = None,
         check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Adamax(Optimizer):
@@ -173,7 +180,7 @@ class Adamax(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class NAdam(Optimizer):
@@ -195,7 +202,7 @@ class NAdam(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class RAdam(Optimizer):
@@ -215,7 +222,7 @@ class RAdam(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Lion(Optimizer):
@@ -232,7 +239,7 @@ class Lion(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class AdEMAMix(Optimizer):
@@ -253,7 +260,7 @@ class AdEMAMix(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class ASGD(Optimizer):
@@ -273,7 +280,7 @@ class ASGD(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Rprop(Optimizer):
@@ -293,7 +300,8 @@ class Rprop(Optimizer):
         backend: str = 'auto', threads: int | None = None, check: str = 'probe',
         on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class FTRL(Optimizer):
@@ -314,7 +322,8 @@ class FTRL(Optimizer):
         backend: str = 'auto', threads: int | None = None, check: str = 'probe',
         on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class ScheduleFreeAdamW(Optimizer):
@@ -335,7 +344,7 @@ class ScheduleFreeAdamW(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class LAMB(Optimizer):
@@ -354,7 +363,7 @@ class LAMB(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class LARS(Optimizer):
@@ -373,7 +382,7 @@ class LARS(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class StableAdamW(Optimizer):
@@ -392,7 +401,7 @@ class StableAdamW(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Adafactor(Optimizer):
@@ -415,7 +424,8 @@ class Adafactor(Optimizer):
         scale_parameter: bool = True, backend: str = 'auto', threads: int | None = None,
         check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
+        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Muon(Optimizer):
@@ -440,5 +450,5 @@ class Muon(Optimizer):
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...

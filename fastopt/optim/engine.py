@@ -14,7 +14,7 @@ from fastopt.arrays import views
 from fastopt.arrays.gradients import Rows
 from fastopt.arrays.memory import Array, Memory, assign, memory_of
 from fastopt.backends.spans import Extras
-from fastopt.dispatch.dispatcher import Ready
+from fastopt.dispatch.dispatcher import Dispatcher, Ready
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.dispatch.norms import squared_norm
 from fastopt.dispatch.plans import Call
@@ -60,6 +60,9 @@ class Engine(Guard, ABC):
 
     def counters_for(self, holders: Sequence[Holder]) -> Counters:
         return Counters(holders)
+
+    def start_count(self, dispatcher: Dispatcher, steps_taken: int) -> None:
+        dispatcher.set_steps_taken(steps_taken)
 
     def configure(self, settings: Settings, openmp: tuple[int, int, int] | None = None) -> None:
         """`openmp` is a host's runtime, whose threads steps are to run on."""
@@ -111,12 +114,12 @@ class Engine(Guard, ABC):
             own = call if batch.takes_calls_whole else batch.select(call)
             if own and kept.accepts(own, extras):
                 if not self._only_numpy or extras.zero_grads or call[2]:
-                    _tell_autograd(call, extras.zero_grads)
+                    tell_autograd(call, extras.zero_grads)
                 return batch.dispatcher.run(kept.plan, extras)
 
         call = self.tidy(call)
         plans, extras = self._plan(call, extras)
-        _tell_autograd(call, extras.zero_grads)
+        tell_autograd(call, extras.zero_grads)
         with uninterrupted() if len(plans) > 1 else nullcontext():
             return self._run_all(plans, extras)
 
@@ -165,7 +168,8 @@ class Engine(Guard, ABC):
         with uninterrupted():
             self.unfit()
             self.note_types(call[0])
-            self.adopt(self.members(call), self.steps_taken() if self.owns_state else None)
+            members = self.members(call)
+            self.adopt(members, self.steps_taken() if self.owns_state else None)
 
     def note_types(self, weights: Sequence[Any]) -> None:
         self._only_numpy = all(type(source) is np.ndarray for source in weights)
@@ -192,7 +196,7 @@ class Engine(Guard, ABC):
             counters = self.counters_for([member.holder for member in chosen])
             part = None if own == list(range(len(members))) else own
             batches[memory] = Batch(chosen, part, counters, self.settings, self.owns_state)
-            batches[memory].dispatcher.set_steps_taken(steps_taken)
+            self.start_count(batches[memory].dispatcher, steps_taken)
         self.batches, self.is_fitted = batches, True
         self._sole = next(iter(batches.values())) if len(batches) == 1 else None
         for memory, batch in earlier.items():
@@ -205,7 +209,7 @@ class Engine(Guard, ABC):
                 batch.dispatcher.ledger.settle()
 
 
-def _tell_autograd(call: Call, zero_grads: bool) -> None:
+def tell_autograd(call: Call, zero_grads: bool) -> None:
     weights, grads, copies, _ = call
     for written in (weights, copies) if copies else (weights,):
         views.mark_written(compress(written, map(is_not, grads, repeat(None))))

@@ -4,23 +4,28 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from fastopt import rules
+from fastopt import rules, validation
 from fastopt.arrays import views
 from fastopt.arrays.containers import parse_params
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.rules.base import Rule
+from fastopt.state.placed import Allocate
 from fastopt.system.interrupts import uninterrupted
 
 from . import snapshot
+from .allocating import AllocatingEngine
 from .buckets import BucketedStep
 from .front import OwningFront
 from .groups import group_defaults
 from .owned import OwningEngine, new_entry
 from .settings import Settings
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 class Optimizer(OwningFront):
@@ -36,12 +41,23 @@ class Optimizer(OwningFront):
     __slots__ = ()
     __module__ = "fastopt"
 
-    def __init__(self, params: Any, rule: Rule, *, given: Any = None, **options: Any) -> None:
-        settings = Settings.for_rule(rule, options, type(self).__name__)
+    def __init__(
+        self,
+        params: Any,
+        rule: Rule,
+        *,
+        allocate: Allocate | None = None,
+        given: Any = None,
+        **options: Any,
+    ) -> None:
+        settings = Settings.for_rule(rule, options, type(self).__name__, "allocate")
         structure, groups = parse_params(params)
         defaults = group_defaults(rule, settings, given or {})
         entries = [new_entry(group, rule, settings, defaults) for group in groups]
-        self.engine = OwningEngine(structure, entries, rule, settings)
+        if allocate is None:
+            self.engine = OwningEngine(structure, entries, rule, settings)
+        else:
+            self.engine = AllocatingEngine(structure, entries, rule, settings, allocate)
         self.engine.defaults = defaults
 
     def step(
@@ -72,7 +88,7 @@ class Optimizer(OwningFront):
         """One step in several calls, to overlap it with the backward pass.
 
             with opt.begin_step(squared_norm=total) as step:
-                step.update(some_grads)  # None for the parameters of other buckets
+                step.update({"w": grad})  # a bucket names only its own parameters
 
         Clipping by norm and skipping need `squared_norm`: `fastopt.squared_norm` summed over all
         buckets and shards. A bad gradient is raised at the end of the block.
@@ -200,11 +216,20 @@ class Optimizer(OwningFront):
         with self.engine.exclusive():
             snapshot.validate(self.engine, state)()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights and the `state_dict` to one safetensors file, all or nothing."""
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: Literal[False]) -> "Future[None]": ...
+    def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> "Future[None] | None":
+        """Write the weights and the `state_dict` to one safetensors file, all or nothing.
+
+        With `wait=False` it only copies them, and returns the `Future` of the rest.
+        """
         from . import files  # here, since safetensors would slow `import fastopt`
 
-        files.save(self.engine, path)
+        if validation.flag("wait", wait):
+            return files.save(self.engine, path)
+        return files.save_in_background(self.engine, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore the weights and state that `save` wrote. A bad file changes nothing."""

@@ -25,10 +25,12 @@ from fastopt.state.holder import Holder
 from fastopt.state.rows import Move, start_rows
 from fastopt.system.interrupts import uninterrupted
 
-from .batch import Member
+from .batch import Batch, Member
 from .engine import Engine
 from .groups import STORAGE_KEYS, GroupOptions, ParamGroups, completed, group_defaults, parse_group
 from .settings import Settings
+
+Part = tuple[Batch, list[int], list[Any]]  # some parameters' own batch, indices and sources
 
 
 def _checksum(array: Array) -> int:
@@ -97,6 +99,10 @@ class OwningEngine(Engine):
         self.ids = list(range(structure.count))  # a load gives each its saved position
         self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
+        self.parts: dict[
+            tuple[int, ...], Part
+        ] = {}  # for buckets, by the parameters that they name
+        self.planned = 0  # the parameters in all those
         self.set_aside: dict[int, dict[str, Array]] = {}  # what the averages have displaced
         weights = views.weights_in_one_memory(self.sources, structure.labels)
         _refuse_shared_memory(weights, structure.labels)
@@ -116,6 +122,9 @@ class OwningEngine(Engine):
     @property
     def dispatcher(self) -> Dispatcher:
         return self.batches[self.memory].dispatcher
+
+    def dtype_of(self, index: int) -> np.dtype:
+        return self._forms[index][1]
 
     def call(self, grads: Any, copy_to: Any) -> Call:
         copies = [] if copy_to is None else self.structure.flatten(copy_to, "copy_to")
@@ -139,22 +148,23 @@ class OwningEngine(Engine):
 
     def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
         """Notes which arrays are only a copy of the weights so far, such as a new average."""
-        is_loading = members[0].holder.loading
-        unstarted = {} if is_loading else self._still_unstarted()
+        unstarted = {} if members[0].holder.loading else self._still_unstarted()
         for index, (holder, *_) in enumerate(members):
-            for name in (name for name, x in holder.layout.items() if x.initial == "weights"):
-                found = holder.found.get(name)
-                if found is None or (
-                    is_loading
-                    and not steps_taken
-                    and np.array_equal(on_host(found), on_host(holder.weights))
-                ):
+            for name, spec in holder.layout.items():
+                if spec.initial == "weights" and self.is_unstarted(holder, name, steps_taken):
                     unstarted[index, name] = None
         super().adopt(members, steps_taken, copy)
         self.ids = [member.id for member in members]
         self.parameters = [self.dispatcher.parameters[id] for id in self.ids]
         self._unstarted = {key: x for key, x in unstarted.items() if key[1] in self.states[key[0]]}
         self._unstarted_at, self.must_follow = steps_taken, True
+        self.parts, self.planned = {}, 0
+
+    def is_unstarted(self, holder: Holder, name: str, steps_taken: int | None) -> bool:
+        if (found := holder.found.get(name)) is None:
+            return True
+        is_from_the_start = holder.loading and not steps_taken
+        return is_from_the_start and np.array_equal(on_host(found), on_host(holder.weights))
 
     def _still_unstarted(self) -> dict[tuple[int, str], int | None]:
         """Those that neither a step nor the caller has written to."""
@@ -188,7 +198,7 @@ class OwningEngine(Engine):
         """Each parameter's arrays and counters, as a `Holder` takes them."""
         if not self.batches:
             return [{} for _ in self.states]
-        clocks, contents = on_host(self.batches[self.memory].counters.clocks).tolist(), []
+        clocks, contents = self.batches[self.memory].counters.read(), []
         for state, parameter in zip(self.states, self.parameters, strict=True):
             step, carried = clocks[parameter.id]
             contents.append({"step": step, **state})

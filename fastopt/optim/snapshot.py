@@ -174,9 +174,10 @@ def validate(
             _require_like(sources[name], targets[name], f"the saved {TRAIN_WEIGHTS} of {name!r}")
     in_order = dict.fromkeys(name for group in saved["param_groups"] for name in group["params"])
     ids = {name: id for id, name in enumerate(in_order)}
-    members = engine.members_from(contents, options, [ids[x] for x in names], loading=True)
-    for member in members:
-        _require_exact(member.holder)
+    with engine.allocating():
+        members = engine.members_from(contents, options, [ids[x] for x in names], loading=True)
+        for member in members:
+            _require_exact(member.holder)
 
     @uninterrupted()
     def restore() -> None:

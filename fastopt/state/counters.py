@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.memory import HOST, address, memory_of, on_host
+from fastopt.arrays.memory import HOST, Array, address, memory_of, on_host
 from fastopt.system.extension import glue
 
 from .holder import Holder
@@ -56,6 +56,13 @@ class Counters:
             places = [(address(self.clocks) + i * CLOCK.itemsize, at) for i, at in self._places]
             self._mirror = glue.mirror(places)
             self.around = partial(glue.count_around, self._mirror)  # type: ignore[method-assign]
+
+    def clock(self, index: int) -> Array:
+        return self.clocks[index : index + 1]
+
+    def read(self) -> list[Any]:
+        """Each clock's step and carried numbers."""
+        return on_host(self.clocks).tolist()
 
     def set_steps(self, steps: int) -> None:
         """For a caller who gives the count with each step."""

@@ -15,7 +15,7 @@ from fastopt.formats.dtypes import INT8_CODES
 from fastopt.system import pages
 
 from .declaration import Stateful
-from .layout import FACTORS
+from .layout import FACTORS, Layout
 
 FRESH = -1  # in the place of an old row's number
 _PIECE_ELEMENTS = 2**18
@@ -101,10 +101,12 @@ class Move(NamedTuple):
         is_leading = np.array_equal(sources, move._sources_of(np.arange(sources.size)))
         return move if is_leading else cls(weights, shape[0], sources)
 
-    @property
-    def only_appends(self) -> bool:
-        shape = self.weights.shape
-        return self.sources is None and bool(shape) and shape[0] >= self.old_rows
+    def appends_to(self, name: str, layout: Layout) -> bool:
+        """Whether one array, in C order, keeps all its bytes and at most gets more at its end."""
+        is_coded = int8.scale_name(name) in layout or name.endswith(int8.scale_name(""))
+        if self.sources is not None or is_coded or name == "history":
+            return False
+        return has_rows(name, self.weights) and self.weights.shape[0] >= self.old_rows
 
     def _sources_of(self, rows: np.ndarray) -> np.ndarray:
         if self.sources is None:

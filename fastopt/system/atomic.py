@@ -1,8 +1,10 @@
-"""Replaces a file all at once, or not at all."""
+"""Replaces a file all at once or not at all, and lets processes take turns at a folder."""
 
+import functools
 import glob
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,8 +51,36 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+    if sys.platform == "win32":  # which cannot open a folder
+        return
     folder = os.open(target.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait until no one else has locked the file. The system frees the lock of a killed process."""
+    with path.open("ab") as file:
+        if sys.platform == "win32":
+            import msvcrt
+
+            while True:
+                with suppress(PermissionError):
+                    msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                    break
+                time.sleep(0.01)
+            unlock = functools.partial(msvcrt.locking, file.fileno(), msvcrt.LK_UNLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+            unlock = functools.partial(
+                fcntl.flock, file, fcntl.LOCK_UN
+            )  # a forked child may keep it open
+        try:
+            yield
+        finally:
+            unlock()

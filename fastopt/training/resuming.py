@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from fastopt.checkpoint import rates
+from fastopt.checkpoint import background, rates
 from fastopt.optim import files, snapshot
 from fastopt.optim.owned import OwningEngine
 from fastopt.optim.settings import Settings
@@ -65,6 +65,7 @@ def resume(
         saved[0].update(changes.pop(0))
         return history
 
+    background.wait_for(path)
     with engine.exclusive():
         engine.refresh()
         asked = [snapshot.described_options(engine), *snapshot.described_groups(engine)]

@@ -38,9 +38,25 @@ def test_steps_and_growth_commit_what_they_touch_and_prepare_commits_all(tmp_pat
     assert private_megabytes() - before > 0.9 * opt.state_nbytes / 2**20
 
 
-@pytest.mark.parametrize("allocate", [None])
-def test_a_table_of_64_gb_takes_a_step_in_little_memory(tmp_path, allocate):
-    before = private_megabytes()
-    opt = fastopt.Adam(sparse_table(tmp_path / "table", 2**30))
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_table_of_64_gb_takes_a_step_in_little_memory(tmp_path, is_mapped):
+    before, allocate = private_megabytes(), fastopt.mapped(tmp_path) if is_mapped else None
+    opt = fastopt.Adam(sparse_table(tmp_path / "table", 2**30), allocate=allocate)
     step_on_scattered_rows(opt, 50)
     assert opt.state_nbytes == 2**37 and private_megabytes() - before < 25
+    assert sum(path.stat().st_blocks * 512 for path in tmp_path.glob("_*")) < 2**24
+
+
+def test_growing_a_mapped_table_visits_only_its_new_rows(tmp_path):
+    def mapped_megabytes():
+        return sum(map(int, re.findall(r"Rss(?:File|Shmem):\s*(\d+)", status.read_text()))) / 1024
+
+    status, table = Path("/proc/self/status"), sparse_table(tmp_path / "table", 1_010_000)
+    options = {"initial_accumulator_value": 0.5, "allocate": fastopt.mapped(tmp_path)}
+    fastopt.Adagrad(table[:1_000_000], **options)
+    opt, before = fastopt.Adagrad(table[:1_000_000], **options), mapped_megabytes()
+    files = {path: path.stat().st_ino for path in tmp_path.glob("_*")}
+    opt.replace(0, table)
+    assert mapped_megabytes() - before < 8  # of 61
+    assert files == {path: path.stat().st_ino for path in tmp_path.glob("_*")}
+    assert (np.load(tmp_path / "_state.0.sum.npy", "r") == np.full(table.shape, 0.5)).all()

@@ -47,3 +47,29 @@ def test_replace_and_reset_rows(rule, options):
     for opt in () if "state_dtype" in options else (host, device):
         opt.reset_rows(0, [2, 5])
     assert bits(device) == bits(host)
+
+
+def test_named_buckets_on_allocated_state():
+    arrays = {}
+
+    def allocate(key, shape, dtype):
+        return arrays.setdefault(key, upload(np.zeros(shape, dtype)))
+
+    params = [upload(normal(SHAPE)), upload(normal(SHAPE))]
+    whole = fastopt.NAdam([upload(normal(SHAPE)), upload(normal(SHAPE))])
+    for seed in (1, 2):
+        grad, opt = upload(normal(SHAPE, seed=seed)), fastopt.NAdam(params, allocate=allocate)
+        with opt.begin_step() as step:
+            step.update({1: grad})
+            step.update({0: grad})
+        whole.step([grad, grad])
+    assert bits(opt) == bits(whole)
+
+
+def test_a_save_in_the_background(tmp_path):
+    host, device = twins(rules.Adam(), bfloat16)
+    before = bits(host)
+    device.save(tmp_path / "run", wait=False)
+    device.step(upload(normal(SHAPE)))
+    host.load(tmp_path / "run")
+    assert bits(host) == before
