@@ -13,9 +13,10 @@ from fastopt.arrays import views
 from fastopt.arrays.containers import parse_params
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.errors import NonFiniteGradientError
+from fastopt.optim.entries import new_entry
 from fastopt.optim.front import OwningFront
 from fastopt.optim.groups import group_defaults, parse_group
-from fastopt.optim.owned import OwningEngine, new_entry
+from fastopt.optim.owned import OwningEngine
 from fastopt.optim.settings import Settings
 from fastopt.rules.base import Rule
 from fastopt.system.atomic import FilePath

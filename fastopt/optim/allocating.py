@@ -35,14 +35,8 @@ class AllocatingEngine(OwningEngine):
         super().__init__(structure, entries, rule, settings)
 
     def holder(
-        self,
-        structure: Structure,
-        index: int,
-        state: dict[str, Array],
-        weights: Array,
-        options: GroupOptions,
+        self, name: str, label: str, state: dict[str, Array], weights: Array, options: GroupOptions
     ) -> Holder:
-        label, name = structure.labels[index], structure.names[index]
         rule, _, storage = options
         return PlacedHolder(state, weights, label, rule, storage, self._allocator, name)
 

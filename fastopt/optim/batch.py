@@ -83,9 +83,8 @@ class Batch:
         """For a bucket: a batch of some of the members, whose state must be the engine's own."""
         part = copy.copy(self)
         part.positions, part.dispatcher = None, self.dispatcher.part(ids)
-        part._forms, part.own_states = (
-            [x[id] for id in ids] for x in (self._forms, self.own_states)
-        )
+        part._forms = [self._forms[id] for id in ids]
+        part.own_states = [self.own_states[id] for id in ids]
         return part
 
     def is_for(self, arrays: Sequence[Array]) -> bool:

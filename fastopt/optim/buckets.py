@@ -5,6 +5,7 @@ from typing import Any
 
 from fastopt.dispatch.dispatcher import MOST_PLANS
 from fastopt.dispatch.ledger import StepInfo
+from fastopt.dispatch.plans import Call
 from fastopt.errors import NonFiniteGradientError
 from fastopt.formats.dtypes import FLOAT64
 
@@ -80,7 +81,7 @@ class BucketedStep:
                 engine.refresh()
             batch, indices, weights = engine.parts.get(tuple(grads)) or _new_part(engine, grads)
             copies = [] if targets is None else list(map(targets.get, indices))
-            call = weights, list(map(grads.get, indices)), copies, []
+            call: Call = weights, list(map(grads.get, indices)), copies, []
             if ready := batch.plan(call, extras):
                 tell_autograd(call, extras.zero_grads)
                 return batch.dispatcher.run(ready.plan, extras, ready.validated)

@@ -19,9 +19,10 @@ from fastopt.system.interrupts import uninterrupted
 from . import snapshot
 from .allocating import AllocatingEngine
 from .buckets import BucketedStep
+from .entries import new_entry
 from .front import OwningFront
 from .groups import group_defaults
-from .owned import OwningEngine, new_entry
+from .owned import OwningEngine
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -227,9 +228,10 @@ class Optimizer(OwningFront):
         """
         from . import files  # here, since safetensors would slow `import fastopt`
 
-        if validation.flag("wait", wait):
-            return files.save(self.engine, path)
-        return files.save_in_background(self.engine, path)
+        if not validation.flag("wait", wait):
+            return files.save_in_background(self.engine, path)
+        files.save(self.engine, path)
+        return None
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore the weights and state that `save` wrote. A bad file changes nothing."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastopt import backends, validation
+from fastopt import backends
 from fastopt.arrays import views
 from fastopt.arrays.containers import Structure
 from fastopt.arrays.gradients import row_indices
@@ -27,7 +27,8 @@ from fastopt.system.interrupts import uninterrupted
 
 from .batch import Batch, Member
 from .engine import Engine
-from .groups import STORAGE_KEYS, GroupOptions, ParamGroups, completed, group_defaults, parse_group
+from .entries import FixedGroups, new_entry
+from .groups import GroupOptions, group_defaults, parse_group
 from .settings import Settings
 
 Part = tuple[Batch, list[int], list[Any]]  # some parameters' own batch, indices and sources
@@ -37,50 +38,15 @@ def _checksum(array: Array) -> int:
     return zlib.crc32(on_host(array).ravel("K").view(np.uint8).data)
 
 
-def new_entry(
-    group: Mapping[str, Any], rule: Rule, settings: Settings, defaults: Mapping[str, Any]
-) -> dict[str, Any]:
-    """One of the caller's groups as an entry of `param_groups`: checked, and with every option."""
-    entry = completed(group, rule, defaults)
-    options = parse_group(entry, rule, settings, is_new=True)
-    _require_known_keys(entry, options.rule)
-    return entry | {"state_dtype": options.storage.state_dtype}
-
-
-def _require_known_keys(entry: Mapping[str, Any], rule: Rule) -> None:
-    known = (*rule.hyperparameters, *STORAGE_KEYS, "params", "name", "rule", "lr_scale")
-    validation.known_options(f"a group of {rule.name}", entry, known)
-
-
 def _refuse_shared_memory(weights: Sequence[Array], labels: Sequence[str]) -> None:
     refuse_overlap(Operand(i, "weights", labels[i], x, True) for i, x in enumerate(weights))
-
-
-class _FixedGroups(ParamGroups):
-    """Only the engine may change which parameters a group has."""
-
-    applies_lr_scale = True
-
-    def __init__(self, entries: list[dict[str, Any]], rule: Rule, settings: Settings) -> None:
-        self.params: list[tuple[Any, ...]] = []
-        super().__init__(entries, rule, settings)
-
-    def track(self, entry: dict[str, Any]) -> None:
-        super().track(entry)
-        self.params.append(entry["params"])
-
-    def check_keys(self, number: int, entry: Mapping[str, Any]) -> None:
-        _require_known_keys(entry, self.options[number].rule)
-        self.scale_of(entry)
-        if entry.get("params") is not self.params[number]:
-            raise ValueError("param_groups' options can be edited, but not its groups or params")
 
 
 class OwningEngine(Engine):
     """Parallel lists: the caller's `sources`, `group_numbers`, `ids`, `parameters` and `states`."""
 
     owns_state = True
-    groups: _FixedGroups
+    groups: FixedGroups
 
     def __init__(
         self,
@@ -91,7 +57,7 @@ class OwningEngine(Engine):
         offsets: Sequence[int] = (),
     ) -> None:
         """`offsets` place each array in a whole parameter, where the arrays are shards."""
-        super().__init__(_FixedGroups(entries, rule, settings), settings)
+        super().__init__(FixedGroups(entries, rule, settings), settings)
         self.structure, self._offsets = structure, offsets
         self.defaults = group_defaults(rule, settings, {})  # for groups that are added later
         self.sources = [source for entry in entries for source in entry["params"]]
@@ -234,19 +200,15 @@ class OwningEngine(Engine):
         loading: bool = False,
     ) -> Member:
         number, offset = self.group_numbers[index], self._offsets[index] if self._offsets else 0
-        holder = self.holder(self.structure, index, self.states[index], weights, options[number])
+        name, label = self.structure.names[index], self.structure.labels[index]
+        holder = self.holder(name, label, self.states[index], weights, options[number])
         holder.check(found, loading)
         return Member(holder, self.groups.groups[number], id, offset)
 
     def holder(
-        self,
-        structure: Structure,
-        index: int,
-        state: dict[str, Array],
-        weights: Array,
-        options: GroupOptions,
+        self, name: str, label: str, state: dict[str, Array], weights: Array, options: GroupOptions
     ) -> Holder:
-        return Holder(state, weights, structure.labels[index], options.rule, options.storage)
+        return Holder(state, weights, label, options.rule, options.storage)
 
     def allocating(self) -> AbstractContextManager[Any]:
         """A block in which holders are checked. What they allocate is dropped if it raises."""
@@ -265,7 +227,10 @@ class OwningEngine(Engine):
         added = range(first, structure.count)
         with self.allocating():
             members = self.members((self.sources, [], [], []))
-            holders = [self.holder(structure, i, {}, weights[i], options) for i in added]
+            holders = [
+                self.holder(structure.names[i], structure.labels[i], {}, weights[i], options)
+                for i in added
+            ]
             for holder in holders:
                 holder.check({})
                 holder.reserve()
@@ -297,8 +262,8 @@ class OwningEngine(Engine):
                 for i, id in enumerate(self.ids)
                 if i != index
             ]
-            options = groups.options[number]
-            holder = self.holder(self.structure, index, self.states[index], new, options)
+            name, options = self.structure.names[index], groups.options[number]
+            holder = self.holder(name, labels[index], self.states[index], new, options)
             holder.take_over(contents[index], move)
         members.insert(index, Member(holder, groups.groups[number], self.ids[index]))
 

@@ -32,8 +32,9 @@ def gradients(step, rank):
 
 
 def mean_gradients(step, ranks):
+    """In float32, as a sharded step has them: the order of a tensor's sums depends on the type."""
     every = [gradients(step, rank) for rank in range(ranks)]
-    return {name: np.asarray(sum(own[name] for own in every) / ranks) for name in SHAPES}
+    return {name: np.asarray(sum(own[name] for own in every) / ranks, "f") for name in SHAPES}
 
 
 def pair(comm, rule, dtype=np.float32, **options):
@@ -132,6 +133,21 @@ def check_groups_with_rules_of_their_own(comm, folder):
     if comm.size > 1:
         with pytest.raises(ValueError, match="differ in rule of group 0"):
             build(Sharded, comm, rule="Adam" if comm.rank else "RAdam")
+
+
+def check_muon_with_adamw_gives_the_result_of_one_process(comm, folder):
+    def build(cls, *arguments):
+        params = model()
+        others = {"params": {name: params.pop(name) for name in ("scalar", "bias")}}
+        return cls([{"params": params}, others | {"rule": "AdamW"}], rules.Muon(0.1), *arguments)
+
+    sharded, alone = build(Sharded, comm), build(fastopt.Optimizer)
+    run(comm, sharded, alone, range(2))
+    sharded.save(folder / "muon")
+    resumed = build(Sharded, MPI.COMM_SELF)
+    resumed.load(folder / "muon")
+    run(MPI.COMM_SELF, resumed, alone, [2])
+    assert_same_bits(resumed, alone)
 
 
 def check_averaged_weights_are_those_of_one_process(comm, folder):

@@ -63,7 +63,7 @@ def test_a_group_inherits_only_what_is_not_about_the_other_rule():
     assert mixed(rules.Adam(bounds=(0, 1)), **options).param_groups[1]["bounds"] == (0, 1)
 
 
-@each("rule", STATEFUL)
+@each("rule", {**STATEFUL, "Muon": rules.Muon()})
 def test_any_rule_in_a_group_resumes_with_its_bounds(rule, tmp_path):
     opt = run(mixed(rule, bounds=(-0.5, None)), range(2))
     opt.save(tmp_path / "run")
@@ -125,7 +125,7 @@ def test_a_mix_with_a_rule_of_ones_own_runs_on_numba_and_can_be_lent(tmp_path):
     assert bits(lent) == bits(run(opt, [2]))
 
 
-@each("rule", STATEFUL)
+@each("rule", {**STATEFUL, "Muon": rules.Muon()})
 def test_reset_rows_start_afresh_under_every_rule(rule):
     opt = fastopt.Optimizer(normal((6, 4)), rule)
     for step in range(3):

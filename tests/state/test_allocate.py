@@ -56,7 +56,7 @@ def assert_a_later_optimizer_goes_on(rule, storage, allocate, **options):
     assert bits(later) == bits(plain)
 
 
-@each("rule", STATEFUL)
+@each("rule", {**STATEFUL, "Muon": rules.Muon()})
 def test_a_later_optimizer_goes_on_under_every_rule(rule, tmp_path):
     storage, allocate = FORMATS["float32"], fastopt.mapped(tmp_path)
     assert_a_later_optimizer_goes_on(rule, storage, allocate, ema_decay=0.5)

@@ -31,7 +31,7 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("storage", ["float32", "bfloat16", "bfloat16-state"])
-@each("rule", STATEFUL)
+@each("rule", {**STATEFUL, "Muon": rules.Muon()})
 def test_rows_keep_their_state_and_new_ones_start_as_reset_ones(rule, storage, tmp_path):
     opt = train(rule, FORMATS[storage], SHAPE, ema_decay=0.5)
     before = arrays_of(opt)
