@@ -27,6 +27,14 @@ def _linker_flags() -> list[str]:
     return [f"-L{folder}", "-lfastopt", "-lm", "-pthread"]
 
 
+def _status_of(name: str) -> str:
+    """CUDA's backend loads wherever there is a driver, so it is tried out as well."""
+    must_try = name == "cuda" and backends.why_unavailable(name) is None
+    if must_try and (fault := backends.load(name).try_out()):
+        return f"unavailable: {fault}"
+    return backends.describe(name)
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.cflags or arguments.libs:
         flags = [f"-I{get_include()}"] if arguments.cflags else []
@@ -36,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{versions}, {platform.system()} {platform.machine()}")
     print("backends")
     for name in backends.NAMES:
-        print(f"  {name:<7}{backends.describe(name)}")
+        print(f"  {name:<7}{_status_of(name)}")
     print(f"default  {backends.choose('auto', HOST)}")
     print(f"threads  {threads.limit}")
     return 0

@@ -33,23 +33,28 @@ __all__ = [
     "fingerprints",
     "memory_on",
     "torch_stream",
+    "try_out",
 ]
 
 
 def describe() -> str:
-    """The GPU's name, if memory can be allocated there and a kernel compiled for it."""
-    name, word = DRIVER.name_of(DRIVER.current_ordinal()), np.dtype(np.int64)
+    return DRIVER.name_of(DRIVER.current_ordinal())
+
+
+def try_out() -> str | None:
+    """Allocate memory on the current GPU and compile a kernel for it. Returns what went wrong."""
+    name, word = describe(), np.dtype(np.int64)
     try:
         memory = current_memory()
         memory.take(memory.zeros((1,), word))
     except (MemoryError, RuntimeError) as error:
-        return f"unavailable: no memory can be allocated on {name} ({error})"
+        return f"no memory can be allocated on {name} ({error})"
     try:
         build = partial(copy_kernel, word, word, DRIVER.threads)
         memory.queue.kernel(object(), "trial", build, lasting=False)
     except BackendUnavailableError as error:
-        return f"unavailable: {error}"
+        return str(error)
     except Exception as error:  # each of the compiler's libraries fails in its own way
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        return f"unavailable: no kernel compiles for {name} ({cause}): install fastopt's cuda extra"
-    return name
+        return f"no kernel compiles for {name} ({cause}): install fastopt's cuda extra"
+    return None

@@ -13,6 +13,7 @@ from table import FORMATS, PLAIN, VARIANTS, bfloat16, bits, each, normal
 
 import fastopt
 from fastopt import Rows
+from fastopt.cli import main
 
 pytestmark = on_device
 
@@ -166,15 +167,25 @@ def test_dlpack_leads_to_the_right_elements(dtype, versioned):
     assert np.asarray(buffer).tolist() == [0, 0, -1, -1, -1, 0]
 
 
-def test_info_names_the_device_only_if_it_can_allocate_and_compile(monkeypatch):
+def test_info_names_the_device_only_if_it_can_allocate_and_compile(monkeypatch, capsys):
     def fail(*arguments):
         raise RuntimeError("no luck")
 
+    def status():
+        main(["info"])
+        return re.search("cuda +(.*)", capsys.readouterr().out)[1]
+
     driver = memory().queue.driver
-    assert fastopt.backends.describe("cuda") == driver.name_of(0)
+    assert status() == driver.name_of(0)
     for method, message in [("load", "no kernel compiles.*install"), ("allocate", "no memory")]:
         monkeypatch.setattr(driver, method, fail)
-        assert re.match(f"unavailable: {message}", fastopt.backends.describe("cuda"))
+        assert re.match(f"unavailable: {message}", status())
+
+
+def test_a_probed_kernel_is_not_compiled_again(monkeypatch):
+    fastopt.SGD(random(3)).step(random(3))
+    monkeypatch.setattr(memory().queue.driver, "load", None)
+    assert fastopt.SGD([random(3), random(5)]).step([random(3), random(5)]).step == 1
 
 
 def test_a_fingerprint_changes_with_any_value_or_its_place():
