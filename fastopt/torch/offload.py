@@ -24,7 +24,7 @@ from .engine import TorchEngine, TorchGroups, TorchState, labels_of
 from .link import HostBuffer, Link
 from .state import new_state
 
-BUCKETS, LEAST_BUCKET_BYTES = 32, 4 << 20
+FEWEST_BUCKETS, LEAST_BUCKET_BYTES = 8, 4 << 20
 
 
 def is_remote(param: Tensor) -> bool:
@@ -66,15 +66,16 @@ class _Twin:
 
 
 def buckets_of(sizes: dict[int, int]) -> list[list[int]]:
-    """The keys of `sizes`, with the largest in the middle: the host is idle while the first bucket
-    comes down and the last goes up."""
-    rising = sorted(sizes, key=sizes.__getitem__)
-    enough = max(sum(sizes.values()) // BUCKETS, LEAST_BUCKET_BYTES)
+    """The keys of `sizes`, in buckets that grow towards the middle. The host is idle while the
+    first comes down and the last goes up, but every bucket costs it time."""
+    rising, total = sorted(sizes, key=sizes.__getitem__), sum(sizes.values())
     buckets: list[list[int]] = [[]]
-    filled = 0
+    before = filled = 0  # bytes in the earlier buckets, and in this one
     for key in rising[::2] + rising[1::2][::-1]:
-        if filled and filled + sizes[key] > enough:
-            buckets, filled = [*buckets, []], 0
+        after = total - before - filled - sizes[key]
+        most = max(min(before, after, total // FEWEST_BUCKETS), LEAST_BUCKET_BYTES)
+        if filled and filled + sizes[key] > most:
+            buckets, before, filled = [*buckets, []], before + filled, 0
         buckets[-1].append(key)
         filled += sizes[key]
     return buckets
@@ -97,6 +98,7 @@ class OffloadEngine(TorchEngine):
         super().__init__(rule, settings, partition, lambda: _with_twins(all_groups(), twins))
         self._twins = twins  # by parameter
         self._in_use: dict[int, _Twin] = {}  # those with a gradient or state, by their host's id
+        self._params: list[Tensor] = []
         self._link: Any = None
         self._device: torch.device | None = None
 

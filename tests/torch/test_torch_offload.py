@@ -207,6 +207,18 @@ def test_a_grad_scaler_skips_overflows(fused, device):
     assert both[0].last_step.step == 3
 
 
+def test_the_norm_is_summed_over_a_process_group(device, tmp_path):
+    dist = torch.distributed
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        both = pair(device, dtype=torch.float32, max_grad_norm=0.5, norm_group=dist.group.WORLD)
+        run(*both, steps=range(2))
+        assert_same(*both, exactly=False)
+        assert both[0].last_step.grad_norm == pytest.approx(both[1].last_step.grad_norm)
+    finally:
+        dist.destroy_process_group()
+
+
 def test_a_graph_that_saved_the_old_weights_refuses_to_run(device):
     (param,) = params = parameters(shapes=[(3,)], device=device)
     loss = (param * param).sum()
@@ -236,9 +248,12 @@ def test_parameters_on_the_host_are_stepped_where_they_are():
     assert_same(*both)
 
 
-def test_the_largest_tensors_go_in_the_middle():
-    sizes = {key: megabytes << 20 for key, megabytes in enumerate([900, 1, 30, 30, 2, 30])}
-    assert offload.buckets_of(sizes) == [[1, 2], [5], [0], [3], [4]]
+def test_buckets_are_few_and_small_at_both_ends():
+    sizes = {key: 1 << 20 if key else 200 << 20 for key in range(1000)}
+    buckets = offload.buckets_of(sizes)
+    assert sorted(key for bucket in buckets for key in bucket) == list(sizes)
+    assert len(buckets) < 24
+    assert max(sum(map(sizes.get, buckets[end])) for end in (0, -1)) <= offload.LEAST_BUCKET_BYTES
 
 
 @pytest.mark.gpu
