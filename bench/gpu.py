@@ -5,6 +5,7 @@ so it counts whichever of host and device is the slower. Each figure is the medi
 """
 
 import argparse
+import inspect
 import itertools
 import statistics
 import time
@@ -31,6 +32,13 @@ def randn(sizes: list[Any], dtype: torch.dtype = torch.float32) -> list[torch.Te
     return [torch.randn(size, device="cuda").to(dtype) for size in sizes]
 
 
+def with_grads(sizes: list[Any]) -> list[torch.Tensor]:
+    weights = randn(sizes)
+    for weight, grad in zip(weights, randn(sizes), strict=True):
+        weight.grad = grad
+    return weights
+
+
 def timed(step: Step, count: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -49,13 +57,16 @@ def medians(steps: list[Step]) -> list[float]:
 
 
 def torch_steps(rule: str, sizes: list[Any]) -> dict[str, Step]:
-    steps = {}
-    for path in ("fused", "foreach") if rule == "AdamW" else ("foreach", "single"):
-        weights = randn(sizes)
-        for weight, grad in zip(weights, randn(sizes), strict=True):
-            weight.grad = grad
-        options = {"foreach": False} if path == "single" else {path: True}
-        steps[path] = getattr(torch.optim, rule)(weights, **options).step
+    """Its two fastest kinds of step, if torch has the rule."""
+    if not hasattr(torch.optim, rule):
+        return {}
+    kind, steps = getattr(torch.optim, rule), {}
+    paths = [x for x in ("fused", "foreach") if x in inspect.signature(kind).parameters]
+    if rule == "Adagrad":  # whose fused step is for the CPU
+        paths.remove("fused")
+    for path in [*paths, "single"][:2]:
+        options = dict.fromkeys(paths, False) if path == "single" else {path: True}
+        steps[path] = kind(with_grads(sizes), **options).step
     return steps
 
 
@@ -88,11 +99,25 @@ def mixed_precision_step(sizes: list[int]) -> Step:
     return step
 
 
-def adapter_step(sizes: list[int]) -> Step:
-    weights = [torch.nn.Parameter(x) for x in randn(sizes)]
-    for weight, grad in zip(weights, randn(sizes), strict=True):
-        weight.grad = grad
-    return fastopt.torch.AdamW(weights).step
+def graph_case(name: str, sizes: list[int]) -> Case:
+    def replay(kind: Any) -> Step:
+        rate, graph = torch.tensor(1e-3, device="cuda"), torch.cuda.CUDAGraph()
+        opt = kind(with_grads(sizes), lr=rate, fused=True, capturable=True)
+        opt.step()
+        with torch.cuda.graph(graph):
+            opt.step()
+        return lambda kept=opt: graph.replay()
+
+    return Case(name, replay(fastopt.torch.AdamW), {"fused, replayed": replay(torch.optim.AdamW)})
+
+
+def bytes_per_weight(rule: fastopt.rules.Rule) -> int:
+    """In float32. A rule that sums over a tensor reads its arrays once more, and Adafactor reads
+    the gradient a third time. Muon is bound by its products, and gets 0."""
+    arrays = 2 + len(rule.for_shape((2, 2)).states)
+    if rule.name == "Adafactor":
+        return 24
+    return 0 if rule.orthogonalises else 8 * arrays - 4 + 4 * arrays * rule.needs_whole_tensor
 
 
 def sparse_case() -> Case:
@@ -107,10 +132,6 @@ def sparse_case() -> Case:
 
 def cases(size: int) -> Iterator[Case]:
     large, small, bf16 = [size // 16] * 16, [1024] * 1000, torch.bfloat16
-    for rule, moved in (("AdamW", 28), ("RMSprop", 20), ("Adadelta", 28)):
-        yield Case(
-            f"{rule}, float32", our_step(rule, large), torch_steps(rule, large), moved * size
-        )
     yield Case(
         "AdamW, bfloat16 with master, clip",
         our_step("AdamW", large, bf16, max_grad_norm=1.0),
@@ -124,9 +145,16 @@ def cases(size: int) -> Iterator[Case]:
         10 * size + size // 8,
     )
     yield Case("AdamW, 1,000 x 1,024", our_step("AdamW", small), torch_steps("AdamW", small))
-    yield Case("  through fastopt.torch", adapter_step(small), torch_steps("AdamW", small))
+    through_torch = fastopt.torch.AdamW(with_grads(small)).step
+    yield Case("  through fastopt.torch", through_torch, torch_steps("AdamW", small))
+    yield graph_case("  in a CUDA graph", small)
     yield Case("AdamW, 1 x 1,024", our_step("AdamW", [1024]), torch_steps("AdamW", [1024]))
+    yield graph_case("  in a CUDA graph", [1024])
     yield sparse_case()
+    matrices = [(size // 16 // 4096, 4096)] * 16
+    for rule in fastopt.rules.BUILTIN:
+        name, moved = rule.__name__, bytes_per_weight(rule()) * size
+        yield Case(f"{name}, float32", our_step(name, matrices), torch_steps(name, matrices), moved)
 
 
 def main() -> None:
@@ -142,10 +170,10 @@ def main() -> None:
     print(f"{'':42}{'fastopt':>10}{'torch':>10}{'':16}{'ratio':>7}{'of copy':>9}")
     for name, ours, peers, bytes_moved in cases(size):
         own, *others = medians([ours, *peers.values()])
-        best, path = min(zip(others, peers, strict=True))
+        best, path = min(zip(others, peers, strict=True), default=(0, ""))
         share = f"{bytes_moved / own / bandwidth:.0%}" if bytes_moved else ""
-        times = f"{own * 1e6:7.0f} us{best * 1e6:7.0f} us"
-        print(f"{name:42}{times} {path:15}{best / own:6.2f}x{share:>9}", flush=True)
+        peer = f"{best * 1e6:7.0f} us {path:15}{best / own:6.2f}x" if peers else ""
+        print(f"{name:42}{own * 1e6:7.0f} us{peer:33}{share:>9}", flush=True)
         del ours, peers
         torch.cuda.empty_cache()
 

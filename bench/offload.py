@@ -16,7 +16,7 @@ import torch
 
 import fastopt
 
-from .gpu import Step, medians
+from .gpu import COMPACT, Step, medians
 
 LAYERS, VOCABULARY, BATCH = 12, 32_000, (8, 512)
 OPTIONS: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
@@ -89,6 +89,7 @@ CONTENDERS = {
             "fastopt",
             ours(state_dtype="bfloat16", master_weights=False),
         ),
+        ("fastopt: no master, int8 state, clipping", "fastopt", ours(max_grad_norm=1, **COMPACT)),
         ("torchao: no master, bfloat16 state, no clipping", "torchao", torchao),
         ("DeepSpeed: master weights, float32 state, clipping", "deepspeed", deepspeed),
     ],
