@@ -38,6 +38,7 @@ VARIANTS = {
     "AdaDec-window": rules.AdaDec(window=3, gamma=0.9, weight_decay=0.1),
     "Adam-amsgrad": rules.Adam(amsgrad=True, betas=(0.8, 0.9), weight_decay=0.1),
     "Adam-inside": rules.Adam(eps=1e-2, eps_inside_sqrt=True),
+    "Adam-early-eps": rules.Adam(eps=1e-2, eps_before_correction=True),
     "AdamW-amsgrad": rules.AdamW(lr=0.01, amsgrad=True, maximize=True),
     "Adamax-decay": rules.Adamax(betas=(0.8, 0.9), weight_decay=0.1),
     "NAdam-decoupled": rules.NAdam(

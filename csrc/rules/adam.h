@@ -1,11 +1,14 @@
 /* Adam and AdamW. State: exp_avg, exp_avg_sq, and max_exp_avg_sq under amsgrad. */
 #pragma once
 
+enum { ADAM_EPS_BEFORE_CORRECTION };
+
 #define BETAS_AND_EPS \
     FIELD(beta1, 0.9, FIRST_BETA), FIELD(beta2, 0.999, SECOND_BETA), FIELD(eps, 1e-8, AMOUNT)
-#define ADAM_TABLE                                                       \
-    FIELD(lr, 1e-3, AMOUNT), BETAS_AND_EPS, FIELD(amsgrad, false, FLAG), \
-        FIELD(eps_inside_sqrt, false, FLAG), FIELD(rowwise, false, FLAG)
+#define ADAM_TABLE                                                        \
+    FIELD(lr, 1e-3, AMOUNT), BETAS_AND_EPS, FIELD(amsgrad, false, FLAG),  \
+        FIELD(eps_inside_sqrt, false, FLAG), FIELD(rowwise, false, FLAG), \
+        SLOT(ADAM_EPS_BEFORE_CORRECTION, eps_before_correction, false, FLAG)
 #define ADAM_STATE                                                                           \
     .states = {{.is_signed = true}, {.per_row = true}, {.per_row = true}}, .state_count = 3, \
     .optional_states = 1, .reductions = ROW_MEAN, .needs = adam_needs
@@ -47,7 +50,10 @@ static adam_constants adam_at_rate(double lr, const fastopt_rule *r, fastopt_clo
 }
 
 static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
-    return adam_at_rate(r->lr, r, clock, tiny);
+    adam_constants k = adam_at_rate(r->lr, r, clock, tiny);
+    if (r->slots[ADAM_EPS_BEFORE_CORRECTION] != 0)
+        k.eps = epsilon_of(r->eps, r->eps_inside_sqrt, underflow(r->beta2, clock, tiny));
+    return k;
 }
 
 INLINE vec adam_step(adam_constants k, element *e) {

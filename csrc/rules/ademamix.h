@@ -34,7 +34,7 @@ static ademamix_constants ademamix_prepare(const fastopt_rule *r, fastopt_clock 
                                            double tiny) {
     double f = warmed_up(clock, r->slots[ADEMAMIX_WARMUP]), beta3 = r->slots[ADEMAMIX_BETA3];
     if (f < 1) beta3 = exponential(1 / ((1 - f) / logarithm(r->beta1) + f / logarithm(beta3)));
-    adam_constants adam = adam_prepare(r, clock, tiny);
+    adam_constants adam = adam_at_rate(r->lr, r, clock, tiny);
     double slow_share = r->lr * sqrt(bias_correction(r->beta2, clock)) * f * r->alpha;
     return (ademamix_constants){
         adam.m, adam.v, decay_by(beta3), {adam.step_size, (real)slow_share}, adam.eps};

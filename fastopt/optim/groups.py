@@ -12,6 +12,7 @@ from fastopt import validation
 from fastopt.backends.spans import Group
 from fastopt.formats.dtypes import state_dtype_name
 from fastopt.rules import BUILTIN, Rule
+from fastopt.rules.builtin import SparseAdam
 from fastopt.state.layout import Storage
 from fastopt.system.extension import same_items
 from fastopt.system.interrupts import uninterrupted
@@ -21,7 +22,7 @@ from .settings import Settings
 
 STORAGE_KEYS = ("ema_decay", "state_dtype")  # of a group, beside its rule's hyperparameters
 _ABSENT = object()
-_BY_NAME = {kind.__name__: kind for kind in BUILTIN}
+_BY_NAME = {kind.__name__: kind for kind in (*BUILTIN, SparseAdam)}
 _ABOUT_THE_PROBLEM = ("maximize", "bounds")  # and not about one rule, so that all groups inherit
 
 
@@ -82,7 +83,7 @@ def completed(group: Mapping[str, Any], rule: Rule, defaults: Mapping[str, Any])
         shared.append("lr")
     inherited |= own.hyperparameters | {key: defaults[key] for key in shared if key in defaults}
     # A name is plain data. Only a rule of one's own cannot be found by it.
-    return {**inherited, **group, "rule": own.name if type(own) in BUILTIN else own}
+    return {**inherited, **group, "rule": own.name if type(own) in _BY_NAME.values() else own}
 
 
 class GroupOptions(NamedTuple):

@@ -203,7 +203,8 @@ class Adam(_TwoMoments):
         θ ← θ − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
     `amsgrad` divides by the largest v so far. `rowwise` keeps one v for each index of the leading
-    axis, and feeds it that row's mean g².
+    axis, and feeds it that row's mean g². `eps_before_correction` divides by
+    (√v + ε) / √(1 − β₂ᵗ), as Keras and torch's SparseAdam do.
 
     Kingma and Ba, 2015.
     """
@@ -211,6 +212,7 @@ class Adam(_TwoMoments):
     amsgrad: bool = False
     eps_inside_sqrt: bool = field(default=False, kw_only=True)
     rowwise: bool = field(default=False, kw_only=True)
+    eps_before_correction: bool = field(default=False, kw_only=True)
 
     kind = 5
 
@@ -239,6 +241,21 @@ class AdamW(Adam):
     decoupled_weight_decay: bool = field(default=True, kw_only=True)
 
     kind = 6
+
+
+@dataclass(frozen=True)
+class SparseAdam(Adam):
+    """Adam as torch has it for sparse gradients. Only the rows that a gradient names are updated.
+
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
+        θ ← θ − η (m / (1 − β₁ᵗ)) √(1 − β₂ᵗ) / (√v + ε)
+
+    It is Adam under `eps_before_correction`, with the arguments of its namesake in torch.optim.
+    """
+
+    weight_decay: float = field(default=0.0, kw_only=True)
+    amsgrad: bool = field(default=False, kw_only=True)
+    eps_before_correction: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)

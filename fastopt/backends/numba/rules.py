@@ -109,8 +109,12 @@ def adam(w: Real, g: Real, m: Real, v: Real, top: Real, *, g2: Real, t: Real, o:
     m, v = blend(beta1, m, g), blend(beta2, v, g2)
     if o.amsgrad:
         top = max(top, v)
-    v_hat, lost = corrected(top if o.amsgrad else v, beta2, t)
-    return o.lr / (1 - beta1**t) * (m / root(v_hat, o.eps, lost, o.eps_inside_sqrt)), m, v, top
+    rate, second = o.lr / (1 - beta1**t), top if o.amsgrad else v
+    if o.eps_before_correction:
+        rate, lost = rate * sqrt(1 - beta2**t), underflow(beta2, t)
+    else:
+        second, lost = corrected(second, beta2, t)
+    return rate * (m / root(second, o.eps, lost, o.eps_inside_sqrt)), m, v, top
 
 
 @formula(rules.Adamax)

@@ -129,6 +129,9 @@ def _adam(rule: rules.Adam, x: Step) -> Any:
     if rule.amsgrad:
         v = x.state["max_exp_avg_sq"] = np.maximum(x.state["max_exp_avg_sq"], v)
     m_hat = m / (1 - beta1**x.t)
+    if rule.eps_before_correction:
+        root = x.root(v, rule.eps, x.underflow(beta2), rule.eps_inside_sqrt)
+        return x.lr * (1 - beta2**x.t) ** 0.5 * m_hat / root
     v_hat, lost = (value / (1 - beta2**x.t) for value in (v, x.underflow(beta2)))
     return x.lr * m_hat / x.root(v_hat, rule.eps, lost, rule.eps_inside_sqrt)
 
