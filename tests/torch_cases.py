@@ -19,6 +19,8 @@ SHARED = {
     "Adamax": ("Adamax", {"lr": 0.01}),
     "NAdam": ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     "RAdam": ("RAdam", {"lr": 0.01, "betas": (0.9, 0.9)}),
+    "ASGD": ("ASGD", {"lr": 0.1, "lambd": 0.1, "t0": 1, "weight_decay": 0.1}),
+    "Rprop": ("Rprop", {"etas": (0.4, 1.3), "step_sizes": (1e-3, 0.015), "maximize": True}),
 }
 SHAPES = [(5, 7), (6, 5, 3, 3), (131,), (), (0, 3)]
 
@@ -68,7 +70,12 @@ def assert_close(ours, theirs):
             if key == "step" and isinstance(theirs, torch.optim.SGD):  # which only carries ours
                 continue
             found = ours.state[own][key]
-            if key in ("step", "mu_product"):  # torch's may be float32, and on the host
+            if key in (
+                "step",
+                "mu_product",
+                "eta",
+                "mu",
+            ):  # torch's may be float32, and on the host
                 found, value = found.float().cpu(), value.float().cpu()
             torch.testing.assert_close(found, value)
 

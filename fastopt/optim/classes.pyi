@@ -130,7 +130,8 @@ class Adam(Optimizer):
         θ ← θ − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
     `amsgrad` divides by the largest v so far. `rowwise` keeps one v for each index of the leading
-    axis, and feeds it that row's mean g².
+    axis, and feeds it that row's mean g². `eps_before_correction` divides by
+    (√v + ε) / √(1 − β₂ᵗ), as Keras and torch's SparseAdam do.
 
     Kingma and Ba, 2015."""
     def __init__(
@@ -138,11 +139,11 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0,
         amsgrad: bool = False, *, maximize: bool = False, decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        rowwise: bool = False, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
-        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
+        rowwise: bool = False, eps_before_correction: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class AdamW(Optimizer):
@@ -159,11 +160,11 @@ class AdamW(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.01,
         amsgrad: bool = False, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        rowwise: bool = False, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0,
-        allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
+        rowwise: bool = False, eps_before_correction: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0, allocate: Callable[[str, tuple[int, ...], Any], Any] | None = None
     ) -> None: ...
 
 class Adamax(Optimizer):

@@ -29,9 +29,10 @@ def declare(init: Any, by_name: Arguments) -> None:
 
 
 def classes_for(
-    base: Any, module: str, arguments_for: Callable[[type[Rule]], Arguments]
+    base: Any, module: str, arguments_for: Callable[[type[Rule]], Arguments], *others: type[Rule]
 ) -> dict[str, Any]:
-    """By name. Each gives `base` its hyperparameters both as a rule and as they were `given`."""
+    """By name, for the built-in rules and any `others`. Each gives `base` its hyperparameters both
+    as a rule and as they were `given`."""
 
     def class_for(rule: type[Rule]) -> type:
         arguments = arguments_for(rule)
@@ -47,4 +48,4 @@ def classes_for(
         members = {"__module__": module, "__doc__": rule.__doc__, "__init__": __init__}
         return type(rule.__name__, (base,), {**members, "__slots__": ()})
 
-    return {rule.__name__: class_for(rule) for rule in BUILTIN}
+    return {rule.__name__: class_for(rule) for rule in (*BUILTIN, *others)}

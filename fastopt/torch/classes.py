@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from fastopt.optim.settings import Settings
 from fastopt.optim.signatures import Argument, Arguments, arguments_of, classes_for, declare
 from fastopt.rules import Rule
+from fastopt.rules.builtin import SparseAdam
 
 from .optimizer import Optimizer, Switches, namesake_of
 
@@ -22,6 +23,6 @@ def _arguments_for(rule: type[Rule]) -> Arguments:
 
 declare(Optimizer.__init__, arguments_of(Optimizer, Switches, Settings))
 
-_classes = classes_for(Optimizer, "fastopt.torch", _arguments_for)
+_classes = classes_for(Optimizer, "fastopt.torch", _arguments_for, SparseAdam)
 globals().update(_classes)
 __all__ = ["Optimizer", *_classes]

@@ -10,7 +10,7 @@ from . import optimizer
 
 __all__ = ['Optimizer', 'SGD', 'Adagrad', 'RMSprop', 'Adadelta', 'AdaDec', 'Adam', 'AdamW',
     'Adamax', 'NAdam', 'RAdam', 'Lion', 'AdEMAMix', 'ASGD', 'Rprop', 'FTRL', 'ScheduleFreeAdamW',
-    'LAMB', 'LARS', 'StableAdamW', 'Adafactor', 'Muon']
+    'LAMB', 'LARS', 'StableAdamW', 'Adafactor', 'Muon', 'SparseAdam']
 
 class Optimizer(optimizer.Optimizer):
     """Any rule, as a torch optimizer.
@@ -23,16 +23,18 @@ class Optimizer(optimizer.Optimizer):
       the norm is therefore summed.
     - `capturable`: whether a CUDA graph may capture a step.
     - `offload`: whether the state of CUDA parameters is kept, and stepped, on the host.
+    - `apply_lr_scale`: whether a step multiplies each group's rate by its `lr_scale`.
 
     `last_step` is the `StepInfo` of the latest call of `step`, or None if that had nothing to do."""
     def __init__(
         self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
         rule: Rule, *, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool = False, differentiable: bool = False, norm_group: Any = None,
-        offload: bool = False, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        offload: bool = False, apply_lr_scale: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class SGD(Optimizer):
@@ -52,8 +54,8 @@ class SGD(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, momentum_form: str = 'sum',
         capturable: bool = False, norm_group: Any = None, offload: bool = False,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        apply_lr_scale: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -75,10 +77,11 @@ class Adagrad(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
         rowwise: bool = False, capturable: bool = False, norm_group: Any = None,
-        offload: bool = False, backend: str = 'auto', threads: int | None = None,
-        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
-        max_grad_value: float | None = None, ema_decay: float | None = None,
-        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+        offload: bool = False, apply_lr_scale: bool = False, backend: str = 'auto',
+        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
+        max_grad_norm: float | None = None, max_grad_value: float | None = None,
+        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
+        seed: int = 0
     ) -> None: ...
 
 class RMSprop(Optimizer):
@@ -97,8 +100,8 @@ class RMSprop(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
         fused: bool | None = None, norm_group: Any = None, offload: bool = False,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        apply_lr_scale: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -115,11 +118,11 @@ class Adadelta(Optimizer):
         foreach: bool | None = None, *, capturable: bool = False, maximize: bool = False,
         differentiable: bool = False, decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class AdaDec(Optimizer):
@@ -134,11 +137,11 @@ class AdaDec(Optimizer):
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Adam(Optimizer):
@@ -148,7 +151,8 @@ class Adam(Optimizer):
         θ ← θ − η (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
     `amsgrad` divides by the largest v so far. `rowwise` keeps one v for each index of the leading
-    axis, and feeds it that row's mean g².
+    axis, and feeds it that row's mean g². `eps_before_correction` divides by
+    (√v + ε) / √(1 − β₂ᵗ), as Keras and torch's SparseAdam do.
 
     Kingma and Ba, 2015."""
     def __init__(
@@ -159,7 +163,8 @@ class Adam(Optimizer):
         differentiable: bool = False, fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        rowwise: bool = False, norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        rowwise: bool = False, eps_before_correction: bool = False, norm_group: Any = None,
+        offload: bool = False, apply_lr_scale: bool = False, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
@@ -183,7 +188,8 @@ class AdamW(Optimizer):
         differentiable: bool = False, fused: bool | None = None,
         decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, eps_inside_sqrt: bool = False,
-        rowwise: bool = False, norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        rowwise: bool = False, eps_before_correction: bool = False, norm_group: Any = None,
+        offload: bool = False, apply_lr_scale: bool = False, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
@@ -203,11 +209,11 @@ class Adamax(Optimizer):
         differentiable: bool = False, capturable: bool = False,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class NAdam(Optimizer):
@@ -227,11 +233,11 @@ class NAdam(Optimizer):
         decoupled_weight_decay: bool = False, *, foreach: bool | None = None,
         maximize: bool = False, capturable: bool = False, differentiable: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class RAdam(Optimizer):
@@ -250,8 +256,8 @@ class RAdam(Optimizer):
         foreach: bool | None = None, maximize: bool = False, capturable: bool = False,
         differentiable: bool = False, bounds: tuple[float | None, float | None] | None = None,
         fused: bool | None = None, norm_group: Any = None, offload: bool = False,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        apply_lr_scale: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -268,11 +274,11 @@ class Lion(Optimizer):
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class AdEMAMix(Optimizer):
@@ -291,11 +297,11 @@ class AdEMAMix(Optimizer):
         maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class ASGD(Optimizer):
@@ -314,11 +320,11 @@ class ASGD(Optimizer):
         maximize: bool = False, differentiable: bool = False, capturable: bool = False, *,
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, fused: bool | None = None,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Rprop(Optimizer):
@@ -338,8 +344,8 @@ class Rprop(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
         fused: bool | None = None, norm_group: Any = None, offload: bool = False,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        apply_lr_scale: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -361,8 +367,8 @@ class FTRL(Optimizer):
         bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, norm_group: Any = None, offload: bool = False,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        apply_lr_scale: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -384,11 +390,11 @@ class ScheduleFreeAdamW(Optimizer):
         decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class LAMB(Optimizer):
@@ -405,11 +411,11 @@ class LAMB(Optimizer):
         weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class LARS(Optimizer):
@@ -427,11 +433,11 @@ class LARS(Optimizer):
         decoupled_weight_decay: bool = False,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class StableAdamW(Optimizer):
@@ -448,11 +454,11 @@ class StableAdamW(Optimizer):
         weight_decay: float = 0.01, *, maximize: bool = False, decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
-        threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
-        max_grad_norm: float | None = None, max_grad_value: float | None = None,
-        ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,
-        seed: int = 0
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
 
 class Adafactor(Optimizer):
@@ -475,8 +481,8 @@ class Adafactor(Optimizer):
         bounds: tuple[float | None, float | None] | None = None, relative_step: bool = True,
         scale_parameter: bool = True, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, norm_group: Any = None, offload: bool = False,
-        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
-        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        apply_lr_scale: bool = False, backend: str = 'auto', threads: int | None = None,
+        check: str = 'probe', on_nonfinite: str | None = None, max_grad_norm: float | None = None,
         max_grad_value: float | None = None, ema_decay: float | None = None,
         state_dtype: Any = None, master_weights: bool = True, seed: int = 0
     ) -> None: ...
@@ -502,7 +508,29 @@ class Muon(Optimizer):
         decoupled_weight_decay: bool = True,
         bounds: tuple[float | None, float | None] | None = None, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        norm_group: Any = None, offload: bool = False, backend: str = 'auto',
+        norm_group: Any = None, offload: bool = False, apply_lr_scale: bool = False,
+        backend: str = 'auto', threads: int | None = None, check: str = 'probe',
+        on_nonfinite: str | None = None, max_grad_norm: float | None = None,
+        max_grad_value: float | None = None, ema_decay: float | None = None,
+        state_dtype: Any = None, master_weights: bool = True, seed: int = 0
+    ) -> None: ...
+
+class SparseAdam(Optimizer):
+    """Adam as torch has it for sparse gradients. Only the rows that a gradient names are updated.
+
+        m ← β₁m + (1 − β₁)g      v ← β₂v + (1 − β₂)g²
+        θ ← θ − η (m / (1 − β₁ᵗ)) √(1 − β₂ᵗ) / (√v + ε)
+
+    It is Adam under `eps_before_correction`, with the arguments of its namesake in torch.optim."""
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08,
+        maximize: bool = False, *, decoupled_weight_decay: bool = False,
+        bounds: tuple[float | None, float | None] | None = None, weight_decay: float = 0.0,
+        amsgrad: bool = False, eps_inside_sqrt: bool = False, rowwise: bool = False,
+        eps_before_correction: bool = True, foreach: bool | None = None, fused: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, norm_group: Any = None,
+        offload: bool = False, apply_lr_scale: bool = False, backend: str = 'auto',
         threads: int | None = None, check: str = 'probe', on_nonfinite: str | None = None,
         max_grad_norm: float | None = None, max_grad_value: float | None = None,
         ema_decay: float | None = None, state_dtype: Any = None, master_weights: bool = True,

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastopt.arrays.memory import HOST, memory_of
+from fastopt.arrays.memory import HOST, assign, memory_of
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.dispatch.plans import Call
 from fastopt.optim.batch import Member
 from fastopt.optim.engine import Engine
-from fastopt.optim.groups import STORAGE_KEYS, ParamGroups, parse_group
+from fastopt.optim.groups import STORAGE_KEYS, GroupOptions, ParamGroups, parse_group
 from fastopt.optim.settings import OPTIONS, Settings
 from fastopt.rules import Rule
+from fastopt.rules.builtin import SparseAdam
 from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
 from fastopt.system.extension import grads_of, same_items, values_of
 from fastopt.system.interrupts import uninterrupted
 
-from . import openmp, sharding, tensors
+from . import openmp, sharding, tensors, wholes
 from .state import DeviceCounters, TensorHolder, codes_key, new_state
 
 TorchGroups = list[dict[str, Any]]
@@ -44,8 +45,8 @@ def check_group(group: Mapping[str, Any], settings: Settings) -> None:
     """Other keys than ours are allowed: schedulers and callers keep their own in a group."""
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see inside kernels")
-    if "offload" in group:
-        raise ValueError("offload holds for the whole optimizer, and not for one group")
+    for name in {"offload", "apply_lr_scale"}.intersection(group):
+        raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
     for name in _WHOLE_OPTIONS.intersection(group):
         if group[name] != getattr(settings, name):
             raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
@@ -77,7 +78,10 @@ class TorchEngine(Engine):
         self._state_keys: list[Any] = []
         self.active: list[Tensor] = []
         self._idle: list[Tensor] = []
-        self._unstarted: dict[Tensor, tuple[Tensor, int]] = {}  # new averages, and their versions
+        # By parameter and name: arrays that are only a copy of the weights so far, with versions.
+        self._unstarted: dict[tuple[Tensor, str], tuple[Tensor, int]] = {}
+        self.applies_lr_scale = False
+        self.is_under_deepspeed = False  # known from the first step on
 
     def step_on(
         self, groups: TorchGroups, state: TorchState, scale: Any, found_inf: Any
@@ -109,29 +113,51 @@ class TorchEngine(Engine):
         return self.step(call, self.extras(scale, False, total))
 
     def fit(self, call: Call) -> None:
-        new = [(x, own) for x, own in zip(self.active, call[3], strict=True) if "ema" not in own]
+        copies = [
+            ("ema", *(x.name for x in options.rule.states if x.initial == "weights"))
+            for options in self.groups.options
+        ]
+        new = [
+            (param, own, name)
+            for param, own, number in zip(self.active, call[3], self._numbers, strict=True)
+            for name in copies[number]
+            if name not in own
+        ]
         super().fit(call)
-        for param, own in new:
-            if "ema" in own and not own["ema"].is_inference():  # which have no version
-                self._unstarted[param] = own["ema"], own["ema"]._version
+        for param, own, name in new:
+            if name in own and not own[name].is_inference():  # which have no version
+                self._unstarted[param, name] = own[name], own[name]._version
+
+    def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
+        super().adopt(members, steps_taken, copy)
+        if self._is_wrapped:
+            params = {x.id: param for x, param in zip(members, self.active, strict=True)}
+            for batch in self.batches.values():
+                wholes.join_shards(batch.dispatcher, params)
 
     @torch.no_grad()
-    def _follow_weights(self, state: TorchState) -> None:
+    def follow_weights(self, state: TorchState) -> None:
         """Until a step is applied an average follows the weights, which may yet be loaded."""
-        for param, (average, version) in list(self._unstarted.items()):
+        for (param, name), (average, version) in list(self._unstarted.items()):
             own = state.get(param, {})
-            is_untouched = own.get("ema") is average and average._version == version
+            is_untouched = own.get(name) is average and average._version == version
             if is_untouched and not own.get("step") and average.shape == param.shape:
-                self._unstarted[param] = average.copy_(param), average._version
+                self._unstarted[param, name] = average.copy_(param), average._version
             else:
-                del self._unstarted[param]
+                del self._unstarted[param, name]
 
     def _shared_norm(self) -> sharding.SharedNorm:
         params, settings = list(chain(*self._lists)), self._given
         needs_norm = settings.max_grad_norm is not None or settings.on_nonfinite == "skip"
-        walks_rows = any(options.rule.walks_rows for options in self.groups.options)
-        partition = sharding.partition_for(params, self._partition, needs_norm, walks_rows)
+        deepspeed = sharding.deepspeed_caller()
+        self.is_under_deepspeed = deepspeed is not None
+        for options, own in zip(self.groups.options, self._lists, strict=True):
+            sharding.refuse_flat_shards(options.rule, own, self.is_under_deepspeed)
+        partition = sharding.partition_for(params, self._partition, needs_norm, deepspeed)
         return sharding.SharedNorm(params, partition)
+
+    def options_of(self, group: Mapping[str, Any]) -> GroupOptions:
+        return parse_group(group, self.groups.rule, self._given)
 
     def start_all(self, groups: TorchGroups, state: TorchState) -> None:
         """Give every parameter its state now, and not with its first gradient."""
@@ -146,9 +172,10 @@ class TorchEngine(Engine):
     def start_switched_on(self, groups: TorchGroups, state: TorchState) -> None:
         """If an option has switched an array on, start it now, so that a state dict has it."""
         for group in groups:
-            states = parse_group(group, self.groups.rule, self._given).rule.states
-            needed = {x.name for x in states if not x.restarts_count}  # torch starts those itself
-            for own in filter(None, map(state.get, group["params"])):
+            rule = self.options_of(group).rule
+            for param in filter(state.get, group["params"]):
+                own, states = state[param], rule.for_shape(param.shape).states
+                needed = {x.name for x in states if not x.restarts_count}  # torch starts the others
                 if needed - {key.removesuffix(codes_key("")) for key in own}:
                     call = self.call(groups, state)
                     self.follow_edits()
@@ -158,6 +185,10 @@ class TorchEngine(Engine):
         """The groups and the state, with the tensors that kernels update as their parameters."""
         return groups, state
 
+    def beside_state(self, param: Tensor) -> Tensor:
+        """The weights, or a copy of them if their state is kept on another device."""
+        return param
+
     def install(self, groups: TorchGroups, state: TorchState, loaded: TorchState) -> None:
         """End a load. `loaded` is by resident parameter, and the others are the optimizer's."""
         state.update(loaded)
@@ -165,11 +196,12 @@ class TorchEngine(Engine):
     def call(self, groups: TorchGroups, state: TorchState) -> Call:
         """The arrays of the `active` parameters."""
         if self._unstarted:
-            self._follow_weights(state)
+            self.follow_weights(state)
         lists = [list(x) if type(x) is not list else x for x in map(_params_of, groups)]
         is_same = same_items(lists, self._lists)
         if not is_same:
             self.groups = _OpenGroups(groups, self.groups.rule, self._given)
+            self.groups.applies_lr_scale = self.applies_lr_scale
             self._norm = None
         self.groups.entries = groups
         # Hashing a tensor is a Python call, so the state is looked up by position.
@@ -203,11 +235,24 @@ class TorchEngine(Engine):
     def tidy(self, call: Call) -> Call:
         # In torch, SGD's momentum goes on moving the rows that a sparse gradient leaves out.
         dense = [any(x.restarts_count for x in own.rule.states) for own in self.groups.options]
+        if any(type(own.rule) is SparseAdam for own in self.groups.options):
+            self._require_sparse_rows(call[1])
         grads = [
             tensors.gradient_of(param, grad, lazy_rows=not dense[number])
             for param, grad, number in zip(self.active, call[1], self._numbers, strict=True)
         ]
         return call[0], grads, *call[2:]
+
+    def _require_sparse_rows(self, grads: Sequence[Any]) -> None:
+        """Made dense, such a gradient would move the elements that torch's SparseAdam leaves."""
+        labels = compress(labels_of(self.groups.entries), self._is_active)
+        for grad, number, label in zip(grads, self._numbers, labels, strict=True):
+            is_sparse = isinstance(grad, Tensor) and grad.is_sparse and grad.sparse_dim() > 1
+            if is_sparse and type(self.groups.options[number].rule) is SparseAdam:
+                raise ValueError(
+                    f"SparseAdam updates whole rows, but the gradient of {label} is sparse in "
+                    f"{grad.sparse_dim()} axes: flatten the parameter, or use to_sparse(1)"
+                )
 
     def members(self, call: Call) -> list[Member]:
         numbered = chain.from_iterable(map(_params_of, self._all_groups() or self.groups.entries))

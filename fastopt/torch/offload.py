@@ -118,6 +118,9 @@ class OffloadEngine(TorchEngine):
         on_host = {twins[x].host if x in twins else x: own for x, own in state.items()}
         return _with_twins(groups, twins), on_host
 
+    def beside_state(self, param: Tensor) -> Tensor:
+        return param.detach().to(tensors.CPU, copy=True) if is_remote(param) else param
+
     def install(self, groups: TorchGroups, state: TorchState, loaded: TorchState) -> None:
         params = {twin.host: param for param, twin in self._twins.items()}
         state.update({params.get(key, key): own for key, own in loaded.items()})

@@ -3,24 +3,36 @@
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from fastopt import validation
 from fastopt.dispatch.ledger import StepInfo
-from fastopt.optim.groups import STORAGE_KEYS, group_defaults, is_mutable, parse_group
+from fastopt.optim.groups import (
+    STORAGE_KEYS,
+    completed,
+    group_defaults,
+    is_mutable,
+    parse_group,
+    rule_of,
+)
 from fastopt.optim.settings import Settings
 from fastopt.rules import AdamW
 from fastopt.rules.base import Rule
+from fastopt.system.interrupts import uninterrupted
 
-from . import state_dicts
+from . import modes, state_dicts
 from .engine import TorchEngine, check_group
 from .graphs import CapturableEngine
 from .offload import OffloadEngine
-from .sharding import ZERO, caller_in
+from .rows import replace
+from .sharding import ZERO, caller_in, refuse_flat_shards
+from .state import refuse_complex
 
 
 @dataclass(kw_only=True)
@@ -33,9 +45,11 @@ class Switches:
     differentiable: bool = False
     norm_group: Any = None
     offload: bool = False
+    apply_lr_scale: bool = False
 
 
-_OWN = "norm_group", "offload"
+_OWN = "norm_group", "offload", "apply_lr_scale"
+_PICKLED = "_rule", "_settings", "_engine_class", "_applies_lr_scale"
 _SWITCHES = {name: x for name, x in asdict(Switches()).items() if name not in _OWN}
 
 
@@ -63,29 +77,36 @@ class Optimizer(torch.optim.Optimizer):
       the norm is therefore summed.
     - `capturable`: whether a CUDA graph may capture a step.
     - `offload`: whether the state of CUDA parameters is kept, and stepped, on the host.
+    - `apply_lr_scale`: whether a step multiplies each group's rate by its `lr_scale`.
 
     `last_step` is the `StepInfo` of the latest call of `step`, or None if that had nothing to do.
     """
 
     __module__ = "fastopt.torch"
     _engine_class = TorchEngine
+    _applies_lr_scale = False
 
     def __init__(self, params: ParamsT, rule: Rule, *, given: Any = None, **options: Any) -> None:
         self._rule, name = rule, type(self).__name__
         self._settings = Settings.for_rule(rule, options, name, *_SWITCHES, *_OWN)
         self._engine_class = _engine_class(options)
+        scales = validation.flag("apply_lr_scale", options.get("apply_lr_scale", False))
+        if scales and options.get("capturable"):
+            raise ValueError("replays would not follow lr_scale: under capturable=True, scale lr")
+        self._applies_lr_scale = scales
         self._start(options.get("norm_group"), caller_in(ZERO))
         super().__init__(params, self._group_defaults(options, given))
 
     def _start(self, norm_group: Any = None, zero: Any = None) -> None:
         self._norm_group = zero.process_group if zero and norm_group is None else norm_group
-        outer = weakref.ref(zero) if zero else lambda: None
+        outer = self._zero = weakref.ref(zero) if zero else lambda: None
         self._engine = self._engine_class(
             self._rule,
             self._settings,
             self._norm_group,
             all_groups=lambda: getattr(outer(), "param_groups", None),
         )
+        self._engine.applies_lr_scale = self._applies_lr_scale
         self.last_step: StepInfo | None = None
 
     def _group_defaults(self, options: Mapping[str, Any], given: Any) -> dict[str, Any]:
@@ -121,15 +142,22 @@ class Optimizer(torch.optim.Optimizer):
         return bool(self.defaults.get("fused")) or self._norm_group is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and "rule" in param_group:
+            param_group.update(completed(param_group, self._rule, self.defaults))
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         check_group(group, self._settings)
         options = parse_group(group, self._rule, self._settings, is_new=True)
-        for param in group["params"] if options.rule.orthogonalises else ():
-            if param.is_complex():  # which would pass for real, with one more axis
-                raise TypeError(f"{options.rule.name} cannot take {param.dtype} parameters")
+        if options.rule.needs_whole_tensor:
+            refuse_flat_shards(options.rule, group["params"], is_under_deepspeed=False)
+        for param in group["params"]:
+            refuse_complex(param, options.rule)
             if not torch.nn.parameter.is_lazy(param):
-                options.rule.for_shape(param.shape)  # which refuses all but matrices
+                options.rule.for_shape(param.shape)  # under Muon, it refuses all but matrices
+        if self._applies_lr_scale:
+            validation.amount("lr_scale", group.get("lr_scale", 1.0))
+        if modes.is_schedule_free(options.rule):
+            modes.mark_training(group, options.rule)
         if "state_dtype" in group:
             group["state_dtype"] = options.storage.state_dtype
         self.param_groups.append(group)
@@ -153,8 +181,9 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self) -> Any:
         engine = self._engine
         with engine.lock:
-            if engine.in_step:
+            if engine.in_step or engine.is_held:
                 engine.wait_for_step()
+            self._require_train_mode("step")
             try:
                 engine.in_step, self.last_step = True, None
                 # A GradScaler sets these two for the length of the call.
@@ -162,6 +191,79 @@ class Optimizer(torch.optim.Optimizer):
                 self.last_step = engine.step_on(self.param_groups, self.state, scale, found)
             finally:
                 engine.in_step = False
+
+    def _require_train_mode(self, action: str) -> None:
+        if not modes.is_training(self.param_groups):
+            raise RuntimeError(
+                f"{action} is refused while the parameters hold their averages, after eval() or "
+                "a load of what was saved then: call opt.train() before the forward pass"
+            )
+
+    def train(self) -> None:
+        """Leave eval mode: give the parameters back the values that training goes on from."""
+        if not modes.is_training(self.param_groups):
+            with self._engine.exclusive(), uninterrupted():
+                self._switch_mode([])
+
+    def eval(self) -> None:
+        """Until `train()`, put their averages in the parameters of a schedule-free rule.
+
+        Trainers call this on any optimizer, so for other rules it does nothing: see `averaged`.
+        """
+        if modes.is_training(self.param_groups) and (numbers := self._schedule_free_groups()):
+            with self._engine.exclusive(), uninterrupted():
+                self._switch_mode(numbers)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the parameters hold their averages. Afterwards they have their old bits.
+
+            with opt.averaged():
+                validate()
+
+        The average is the moving one in a group with `ema_decay`, and else the rule's own.
+        """
+        afterwards: list[int] = []
+
+        def enter() -> None:
+            options = enumerate(map(self._engine.options_of, self.param_groups))
+            numbers = [number for number, x in options if x.storage.ema or x.rule.averaging]
+            if not numbers:
+                raise ValueError(
+                    "there is no average: give ema_decay, or use a rule that keeps one"
+                )
+            if not modes.is_training(self.param_groups):
+                afterwards.extend(self._schedule_free_groups())
+            self._switch_mode(numbers, with_ema=True)
+
+        return self._engine.averaging(enter, lambda: self._switch_mode(afterwards))
+
+    def _schedule_free_groups(self) -> list[int]:
+        rules = (rule_of(group, self._rule) for group in self.param_groups)
+        return [number for number, rule in enumerate(rules) if modes.is_schedule_free(rule)]
+
+    def _switch_mode(self, averaged: list[int], with_ema: bool = False) -> None:
+        modes.switch(self._engine, self.param_groups, self.state, averaged, with_ema)
+        if zero := self._zero():  # whose ranks have each changed only their own parameters
+            for outer, own in zip(zero.param_groups, self.param_groups, strict=True):
+                outer.pop(modes.TRAIN_MODE, None)
+                outer.update({x: own[x] for x in own.keys() & {modes.TRAIN_MODE}})
+            zero._sync_params()
+
+    def replace(self, old: Tensor, new: Tensor, rows: Any = None) -> None:
+        """Train `new` in the place of `old`, from which it may differ in its number of rows.
+
+            opt.replace(points, torch.nn.Parameter(points[kept]), rows=kept)
+
+        `new[i]` goes on with the state of `old[rows[i]]`, or with fresh state where that is -1.
+        With no `rows`, the leading rows go on and the rest are fresh. The values in `new` are the
+        caller's to fill in, before this call. After rebinding `old.data`, pass `old` as both.
+        """
+        engine, groups = self._engine, self.param_groups
+        with engine.exclusive(), uninterrupted():
+            self._require_train_mode("replace")
+            if self._zero() or engine.is_under_deepspeed:
+                raise ValueError("replace cannot change the partitions of a ZeRO optimizer")
+            replace(engine, groups, self.state, old, new, rows)
 
     def share_memory(self) -> None:
         """Start all state now, and move it to shared memory, for processes that train together."""
@@ -217,7 +319,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._norm_group is not None:
             raise TypeError("an optimizer in a process group cannot be copied: use state_dict")
         self._engine.settle()
-        own = {name: getattr(self, name) for name in ("_rule", "_settings", "_engine_class")}
+        own = {name: getattr(self, name) for name in _PICKLED}
         return {**super().__getstate__(), **own}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

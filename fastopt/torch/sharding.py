@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from fastopt.formats.dtypes import BLOCK
+from fastopt.rules import Rule
 
 Groups = tuple[dist.ProcessGroup, ...]
 
@@ -44,16 +45,24 @@ def report_overflow() -> None:
                 found.fill_(1.0)
 
 
-def partition_for(params: list[Tensor], given: Any, needs_norm: bool, walks_rows: bool) -> Any:
+def deepspeed_caller() -> Any:
+    return caller_in(*_DEEPSPEED) if dist.is_available() and dist.is_initialized() else None
+
+
+def refuse_flat_shards(rule: Rule, params: Iterable[Tensor], is_under_deepspeed: bool) -> None:
+    if (rule.walks_rows or rule.needs_whole_tensor) and (
+        is_under_deepspeed or any(is_under_fsdp1(x) and x.ndim == 1 for x in params)
+    ):
+        need = "rowwise needs whole rows" if rule.walks_rows else f"{rule.name} needs whole tensors"
+        raise ValueError(f"{need}, and FSDP1 and DeepSpeed flatten them: use FSDP2")
+
+
+def partition_for(params: list[Tensor], given: Any, needs_norm: bool, deepspeed: Any) -> Any:
     """The process group to sum the norm over. Under FSDP1 and DeepSpeed parameters are flat shards,
     so what needs more than a shard is refused unless it can be had."""
     if not (dist.is_available() and dist.is_initialized()):
         return given
-    deepspeed, is_alone = caller_in(*_DEEPSPEED), dist.get_world_size() == 1
-    if walks_rows and (deepspeed or any(is_under_fsdp1(x) and x.ndim == 1 for x in params)):
-        raise ValueError(
-            "rowwise needs whole rows, and FSDP1 and DeepSpeed flatten them: use FSDP2"
-        )
+    is_alone = dist.get_world_size() == 1
     if deepspeed:
         # Stages 1 and 2 call `step` once for each group, and stage 3 once for each subgroup.
         calls = len(getattr(deepspeed, "bit16_groups", getattr(deepspeed, "fp16_groups", [0])))
@@ -82,6 +91,44 @@ def _splits(param: DTensor) -> dict[int, Any]:
     return {axis: cut for axis, cut in enumerate(param.placements) if not cut.is_replicate()}
 
 
+def groups_of(param: Tensor) -> Groups:
+    """The process groups that it is sharded over."""
+    if not isinstance(param, DTensor):
+        return ()
+    return tuple(map(param.device_mesh.get_group, _splits(param)))
+
+
+def cut_axes(param: Tensor) -> set[int]:
+    return {cut.dim for cut in _splits(param).values()} if isinstance(param, DTensor) else set()
+
+
+def require_usable_cuts(param: Tensor, rule: Rule, label: str) -> None:
+    """`rule` is the one for this parameter's shape."""
+    if not isinstance(param, DTensor):
+        return
+    axes = cut_axes(param)
+    if rule.walks_rows and axes - {0}:
+        raise ValueError(
+            f"rowwise needs whole rows, but {label} is placed as {param.placements}: "
+            "shard it on its first axis"
+        )
+    if rule.is_factored and max(axes, default=0) >= max(param.ndim - 2, 1):
+        raise ValueError(
+            f"{rule.name} cannot sum the rows and the columns of {label}, which is placed as "
+            f"{param.placements}: shard it on its first axis"
+        )
+
+
+def summed(values: Tensor, groups: Groups, gpu: Any) -> Tensor:
+    """It may overwrite `values`. NCCL sums on `gpu`, which need not be the current one."""
+    for group in groups:
+        backends = dist.get_backend_config(group)
+        if f"{values.device.type}:" not in backends:
+            values = values.to("cpu" if "cpu:" in backends else gpu)
+        dist.all_reduce(values, group=group)
+    return values
+
+
 def offset_of(param: Tensor) -> int:
     """The index in the whole of this shard's first real number."""
     if not isinstance(param, DTensor):
@@ -97,14 +144,9 @@ class SharedNorm:
     def __init__(self, params: Sequence[Tensor], partition: dist.ProcessGroup | None) -> None:
         """`partition` is a group in which every rank has other parameters."""
         self._partition = () if partition is None else (partition,)
-        self._groups_of = {
-            id(param): tuple(map(param.device_mesh.get_group, _splits(param)))
-            for param in params
-            if isinstance(param, DTensor)
-        }
+        self._groups_of = {id(x): groups_of(x) for x in params if isinstance(x, DTensor)}
         # Every rank takes part in each of these sums, even with no gradient to add to it.
         self._sums = dict.fromkeys([(), *self._groups_of.values()])
-        # NCCL must sum on this rank's GPU, which need not be the current one.
         self._gpu = next((param.device for param in params if param.is_cuda), "cuda")
         self.spans_ranks = bool(self._partition) or any(self._sums)
 
@@ -125,15 +167,14 @@ class SharedNorm:
         return None if vetoes else total
 
     def _summed(self, values: list[float], groups: Groups) -> list[float]:
-        for group in groups:
-            device = "cpu" if "cpu:" in dist.get_backend_config(group) else self._gpu
-            total = torch.tensor(values, dtype=torch.float64, device=device)
-            dist.all_reduce(total, group=group)
-            values = total.tolist()
-        return values
+        if not groups:
+            return values
+        return summed(
+            torch.tensor(values, dtype=torch.float64, device="cpu"), groups, self._gpu
+        ).tolist()
 
 
-def _distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: Any) -> DTensor:
+def distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: Any) -> DTensor:
     """DTensor.from_local would move state that FSDP2 offloads back to the mesh's device."""
     whole = torch.empty(tuple(shape), device="meta")
     form = TensorMeta(whole.shape, whole.stride(), local.dtype)
@@ -144,10 +185,6 @@ def _distribute(local: Tensor, like: DTensor, shape: Sequence[int], placements: 
 def distribute_state(local: Tensor, param: DTensor, planes: int, per_row: bool) -> DTensor:
     """State that is cut like `param`, behind `planes` leading axes, or that has only its rows."""
     splits = _splits(param).values()
-    if per_row and not all(cut.is_shard(0) for cut in splits):
-        raise ValueError(
-            "state that is kept per row needs whole rows: shard such parameters on their first axis"
-        )
     if planes and not all(type(cut) is Shard for cut in splits):
         raise ValueError(f"a window above 1 cannot be kept under {param.placements}")
     placements = [
@@ -155,7 +192,15 @@ def distribute_state(local: Tensor, param: DTensor, planes: int, per_row: bool) 
     ]
     axes = 1 if per_row else param.ndim
     shape = (*local.shape[:planes], *param.shape[:axes], *local.shape[planes + axes :])
-    return _distribute(local, param, shape, placements)
+    return distribute(local, param, shape, placements)
+
+
+def distribute_factor(local: Tensor, param: DTensor, name: str) -> DTensor:
+    """A factor is a mean over one axis. Shards that cut that axis all have the same."""
+    axis = param.ndim - (1 if name == "row_var" else 2)
+    shape = (*param.shape[:axis], 1, *param.shape[axis + 1 :])
+    placements = [Replicate() if getattr(x, "dim", None) == axis else x for x in param.placements]
+    return distribute(local, param, shape, placements)
 
 
 def distribute_scales(scales: Tensor, param: DTensor) -> DTensor:
@@ -171,7 +216,7 @@ def distribute_scales(scales: Tensor, param: DTensor) -> DTensor:
     row.view(-1)[: len(scales)] = scales
     axes = range(mesh.ndim)
     shape = (*(mesh.size(axis) if axis in splits else 1 for axis in axes), width)
-    return _distribute(row, param, shape, [Shard(i) if i in splits else Replicate() for i in axes])
+    return distribute(row, param, shape, [Shard(i) if i in splits else Replicate() for i in axes])
 
 
 def require_same_shards(scales: DTensor, param: Tensor, label: str) -> None:

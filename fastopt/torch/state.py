@@ -16,6 +16,7 @@ from fastopt.arrays.memory import Array
 from fastopt.formats.dtypes import INT8_CODES
 from fastopt.formats.int8 import block_count, scale_name
 from fastopt.optim.groups import GroupOptions
+from fastopt.rules import Rule
 from fastopt.state.counters import CLOCK, STEP, Counters, clock_of, place_of
 from fastopt.state.holder import Holder
 from fastopt.state.layout import FACTORS, FROM_WEIGHTS, ArraySpec
@@ -44,8 +45,16 @@ def new_state(group: Mapping[str, Any]) -> dict[str, Any]:
     return _Int8State() if group.get("state_dtype") == "int8" else {}
 
 
+def refuse_complex(param: Tensor, rule: Rule) -> None:
+    """Complex weights pass for real ones with one more axis, which would make other matrices."""
+    if param.is_complex() and (rule.orthogonalises or rule.for_shape((1, 1)).is_factored):
+        raise TypeError(f"{rule.name} cannot take {param.dtype} parameters")
+
+
 class TensorHolder(Holder):
     def __init__(self, param: Tensor, state: dict[str, Any], label: str, options: GroupOptions):
+        refuse_complex(param, options.rule)
+        sharding.require_usable_cuts(param, options.rule.for_shape(param.shape), label)
         super().__init__(
             state, tensors.weights_of(param, label), label, options.rule, options.storage
         )
@@ -127,6 +136,8 @@ class TensorHolder(Holder):
             tensor = torch.view_as_complex(tensor)
         if isinstance(param, DTensor) and is_scale:
             tensor = sharding.distribute_scales(tensor, param)
+        elif isinstance(param, DTensor) and name in FACTORS:
+            tensor = sharding.distribute_factor(tensor, param, name)
         elif isinstance(param, DTensor):
             tensor = sharding.distribute_state(tensor, param, int(name == "history"), per_row)
         old = None if self.loading else self.state.get(self.key_of(name))

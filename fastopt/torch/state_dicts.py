@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import StateDict
 
-from fastopt.optim.groups import GroupOptions, parse_group, plain
+from fastopt.optim.groups import GroupOptions, parse_group, plain, rule_of
 from fastopt.optim.settings import Settings
 from fastopt.rules import BUILTIN, Rule
-from fastopt.state.layout import FROM_WEIGHTS
+from fastopt.state.averages import TRAIN_WEIGHTS
+from fastopt.state.layout import FACTORS, FROM_WEIGHTS
 
-from . import sharding, tensors
+from . import modes, sharding, tensors
 from .engine import TorchGroups, check_group, labels_of
 from .state import TensorHolder, codes_key, new_state
 
@@ -43,7 +45,7 @@ def export(
 ) -> None:
     """Edit what torch's `state_dict` made, whose dicts of state are still the live ones."""
     for group in saved["param_groups"]:
-        for name in rule.hyperparameters.keys() & group.keys():
+        for name in rule_of(group, rule).hyperparameters.keys() & group.keys():
             values = group[name] if isinstance(group[name], tuple | list) else [group[name]]
             if any(isinstance(value, np.ndarray | np.generic) for value in values):
                 group[name] = plain(group[name])  # which `weights_only=True` can load
@@ -67,28 +69,49 @@ def export(
             if isinstance(param, DTensor):
                 bits = sharding.distribute_state(bits, param, planes=0, per_row=False)
             own["low_bits"] = bits
+        if is_flat_shard and TRAIN_WEIGHTS in own and param.dtype.itemsize == 2:
+            own[TRAIN_WEIGHTS] = own[TRAIN_WEIGHTS].float()
         saved["state"][key] = own
+    for group in saved["param_groups"]:
+        if isinstance(group.get("rule"), Rule):  # a rule of one's own is code, and not data
+            group["rule"] = group["rule"].name
 
 
-def _refuse_other_rules(saved: StateDict, rule: Rule) -> None:
+def _keys_of(rule: Rule) -> set[str]:
+    names = [state.name for state in rule.declared_states]
+    factors = FACTORS if rule.for_shape((1, 1)).is_factored else ()
+    return {*names, *map(codes_key, names), *rule.carried, *factors}
+
+
+@cache
+def _keys_of_all_rules() -> frozenset[str]:
+    return frozenset(key for rule in BUILTIN for key in _keys_of(rule()))
+
+
+def _refuse_other_rule(group: Mapping[str, Any], state: Mapping[Any, Any], rule: Rule) -> None:
     """A group or a state may hold anything of the caller's own, so only a clear case is refused."""
+    refusal = f"this state dict is not {rule.name}'s"
+    if (name := getattr(group.get("rule"), "name", group.get("rule"))) not in (None, rule.name):
+        raise ValueError(f"{refusal}: its group's rule is {name}")
     needed = {x.name for x in fields(rule) if not x.kw_only}
     options = {name for other in BUILTIN for name in other.option_names()} - {*rule.hyperparameters}
-    for group in saved["param_groups"]:
-        if (lacking := needed - group.keys()) and (foreign := options & group.keys()):
-            raise ValueError(
-                f"this state dict is not {rule.name}'s: a group has {sorted(foreign)}, "
-                f"and lacks {sorted(lacking)}"
-            )
-
-    def keys_of(rule: Rule) -> set[str]:
-        names = [state.name for state in rule.declared_states]
-        return {*names, *map(codes_key, names), *rule.carried}
-
-    arrays = {key for other in BUILTIN for key in keys_of(other())} - keys_of(rule)
-    for own in saved["state"].values():
+    if (lacking := needed - group.keys()) and (foreign := options & group.keys()):
+        raise ValueError(f"{refusal}: a group has {sorted(foreign)}, and lacks {sorted(lacking)}")
+    betas, own_betas = plain(group.get("betas")), rule.hyperparameters.get("betas")
+    if type(betas) is type(own_betas) is tuple and len(betas) != len(own_betas):
+        raise ValueError(f"{refusal}: a group has {len(betas)} betas, and not {len(own_betas)}")
+    arrays = _keys_of_all_rules() - _keys_of(rule)
+    for own in map(state.get, group["params"]):
         if isinstance(own, Mapping) and (foreign := arrays & own.keys()):
-            raise ValueError(f"this state dict is not {rule.name}'s: it has {sorted(foreign)}")
+            raise ValueError(f"{refusal}: it has {sorted(foreign)}")
+
+
+def _train_weights(saved: Any, param: Tensor, label: str) -> Tensor:
+    if not isinstance(saved, Tensor) or saved.shape != param.shape:
+        raise ValueError(
+            f"{TRAIN_WEIGHTS} of {label} must be a tensor of shape {tuple(param.shape)}"
+        )
+    return torch.empty_like(param).copy_(saved.detach())
 
 
 def take_in(
@@ -103,13 +126,17 @@ def take_in(
     sizes = [[len(x["params"]) for x in each] for each in (saved["param_groups"], groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
-    _refuse_other_rules(saved, rule)
+    for group, own in zip(saved["param_groups"], groups, strict=True):
+        _refuse_other_rule(group, saved["state"], rule_of(own, rule))
+    fixed = [*fixed, "rule"]
     loaded = [
         {**own, **{key: value for key, value in group.items() if key not in fixed}}
         for group, own in zip(saved["param_groups"], groups, strict=True)
     ]
-    for each in loaded:
+    for each, group in zip(loaded, saved["param_groups"], strict=True):
         check_group(each, settings)
+        if group.get(modes.TRAIN_MODE, True):
+            modes.mark_training(each, rule_of(each, rule))
     state, counted_in = dict(saved["state"]), TorchGroups()
     for key, param, label, options, group in _members(loaded, groups, rule, settings):
         if own := state.pop(key, None):
@@ -118,6 +145,9 @@ def take_in(
             holder = TensorHolder(param, live.get(param, {}), label, options)
             state[param] = new_state(group)
             state[param].update(_converted(holder, own))
+            if TRAIN_WEIGHTS in own:
+                state[param][TRAIN_WEIGHTS] = _train_weights(own[TRAIN_WEIGHTS], param, label)
+                group[modes.TRAIN_MODE] = False
             if "ema" not in own:  # it starts from the weights that the next step finds
                 state[param].pop("ema", None)
     for group in counted_in:

@@ -20,7 +20,7 @@ import fastopt
 from fastopt import rules
 
 OURS_ONLY = {"momentum_form": "sum", "eps_inside_sqrt": False, "rowwise": False, "bounds": None}
-OURS_ONLY |= {"relative_step": True, "scale_parameter": True}
+OURS_ONLY |= {"relative_step": True, "scale_parameter": True, "eps_before_correction": False}
 IN_TORCH = {
     name: rule
     for name, rule in VARIANTS.items()

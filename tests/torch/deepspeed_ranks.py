@@ -14,7 +14,7 @@ from rank_cases import CLIPPED, assert_follows_one_process, follow_the_manual, n
 from torch_cases import normal
 
 import fastopt
-from fastopt.torch import Adagrad, AdamW
+from fastopt.torch import LAMB, Adagrad, AdamW, ScheduleFreeAdamW
 
 PLAIN = {name: CLIPPED[name] for name in ("lr", "eps")}
 CLIPPING = {"gradient_clipping": CLIPPED["max_grad_norm"]}
@@ -79,6 +79,15 @@ def check_our_clipping_takes_the_whole_norm_or_says_what_to_pass(folder):
                 train(start(setup, build), [0])
         with pytest.raises(ValueError, match="rowwise needs whole rows"):
             train(start(setup, lambda params: Adagrad(params, rowwise=True)), [0])
+        with pytest.raises(ValueError, match="LAMB needs whole tensors"):
+            train(start(setup, LAMB), [0])
+
+
+def check_eval_is_refused_since_it_cannot_reach_the_model(folder):
+    train(engine := start(SETUPS[0], ScheduleFreeAdamW), [0])
+    with pytest.raises(ValueError, match="under DeepSpeed"):
+        engine.basic_optimizer.eval()
+    train(engine, [1])
 
 
 # DeepSpeed asks for float16 arithmetic in hardware, but torch has it on any CPU.

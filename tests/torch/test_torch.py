@@ -73,14 +73,16 @@ def test_every_backend_follows_torch(backend, check):
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("name", sorted({name for name, _ in SHARED.values()}))
+@pytest.mark.parametrize(
+    "name", sorted(set(torch.optim.__all__) & set(fastopt.torch.__all__) - {"Optimizer"})
+)
 def test_arguments_and_group_keys_are_torchs(name):
     own, torchs = (
         [(x.name, x.kind, x.default) for x in inspect.signature(cls).parameters.values()]
         for cls in (getattr(fastopt.torch, name), getattr(torch.optim, name))
     )
     assert own[: len(torchs)] == torchs
-    ours, theirs = both(name, {})
+    ours, theirs = both(name, {}, shapes=[(2, 3)])
     assert isinstance(ours, torch.optim.Optimizer)
     assert ours.defaults == theirs.defaults
 
@@ -205,6 +207,7 @@ def test_a_step_without_any_gradient_does_nothing():
         (SGD, torch.optim.SGD, {"momentum": 0.9}),
         (Adagrad, torch.optim.Adagrad, {"lr_decay": 0.1}),
         (Adam, torch.optim.SparseAdam, {"eps": 1e-12}),
+        (fastopt.torch.SparseAdam, torch.optim.SparseAdam, {"eps": 0.1, "maximize": True}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Sparse invariant")

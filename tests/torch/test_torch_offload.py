@@ -287,3 +287,18 @@ def test_a_large_step_follows_its_stream_and_takes_parameters_on_the_host():
             opt.step()
         assert [param.unique().tolist() for param in params] == [[-3]] * 9
     assert opt.last_step.grad_norm == 3 * 3 * 2**11
+
+
+def test_averages_and_replaced_rows_cross_to_the_state_on_the_host(device):
+    optimizers = pair(device, fastopt.torch.ScheduleFreeAdamW, lr=0.1)
+    run(*optimizers, steps=range(3))
+    for opt in optimizers:
+        opt.eval()
+        opt.load_state_dict(through_a_file(opt.state_dict()))
+    assert all(torch.equal(x.cpu(), y) for x, y in zip(*map(params_of, optimizers), strict=True))
+    for opt in optimizers:
+        opt.train()
+        old = params_of(opt)[0]
+        opt.replace(old, torch.nn.Parameter(old.detach()[[4, 1, 0]]), rows=[4, 1, -1])
+    run(*optimizers, steps=range(3, 5))
+    assert all(torch.equal(x.cpu(), y) for x, y in zip(*map(params_of, optimizers), strict=True))

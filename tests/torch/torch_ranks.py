@@ -34,10 +34,23 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch_cases import normal, parameters, through_a_file
+from torch_cases import feed, normal, parameters, through_a_file
 
 import fastopt
-from fastopt.torch import SGD, AdaDec, Adagrad, AdamW, NAdam
+from fastopt import rules
+from fastopt.torch import (
+    ASGD,
+    LAMB,
+    SGD,
+    AdaDec,
+    Adafactor,
+    Adagrad,
+    AdamW,
+    Muon,
+    NAdam,
+    Optimizer,
+    ScheduleFreeAdamW,
+)
 
 WHOLE = StateDictOptions(full_state_dict=True)
 
@@ -164,6 +177,8 @@ def check_distributed_checkpoints_continue_bit_for_bit(folder):
         (NAdam, torch.bfloat16, {"state_dtype": "int8", "ema_decay": 0.9}),
         (AdaDec, torch.float32, {"window": 3, "state_dtype": "bfloat16"}),
         (Adagrad, torch.bfloat16, {"rowwise": True}),
+        (Adafactor, torch.bfloat16, {}),
+        (ASGD, torch.float32, {"t0": 0}),
     ]:
         model, resumed = sharded_network(dtype), sharded_network(dtype)
         opt, fresh = cls(model.parameters(), 0.05, **options), cls(resumed.parameters(), **options)
@@ -195,12 +210,16 @@ def check_a_gathered_state_dict_continues_bit_for_bit(folder):
 
 
 def check_distributed_checkpoints_reshard_and_pass_to_and_from_torch(folder):
-    for first, second in [(AdamW, torch.optim.AdamW), (torch.optim.AdamW, AdamW)]:
+    for first, second, eps in [
+        (AdamW, torch.optim.AdamW, 0.01),
+        (torch.optim.AdamW, AdamW, 0.01),
+        (Adafactor, torch.optim.Adafactor, (None, 1e-3)),
+    ]:
         model, alone = sharded_network(), network()
-        opt, fresh = first(model.parameters(), 0.05, eps=0.01), second(alone.parameters())
+        opt, fresh = first(model.parameters(), 0.05, eps=eps), second(alone.parameters())
         train(model, opt, range(2))
-        save(model, opt, folder / first.__module__)
-        load(alone, fresh, folder / first.__module__)
+        save(model, opt, path := folder / f"{first.__module__}.{first.__name__}")
+        load(alone, fresh, path)
         train(model, opt, range(2, 4))
         train(alone, fresh, range(2, 4), alone=True)
         torch.testing.assert_close(weights(model), weights(alone))
@@ -273,6 +292,9 @@ def check_fsdp1_clips_by_the_whole_norm_or_says_what_to_pass(folder):
                 AdamW(model.parameters(), **options).step()
         with pytest.raises(ValueError, match="rowwise needs whole rows"):
             Adagrad(model.parameters(), rowwise=True).step()
+        for cls in (LAMB, Adafactor, Muon):
+            with pytest.raises(ValueError, match=f"{cls.__name__} needs whole tensors"):
+                cls(model.parameters()).step()
 
         opt = AdamW(model.parameters(), **CLIPPED, norm_group=model.process_group)
         train(model, opt, range(2))
@@ -343,6 +365,107 @@ def check_scalers_that_know_nothing_of_each_other_stay_in_step(folder):
             scaler.update()
         assert param.item() == pytest.approx(-3 * dist.get_world_size() ** -0.5, rel=1e-5)
         assert scaler.get_scale() == 2.0**15
+
+
+LATER_RULES = [
+    *(rule(lr=0.05) for rule in rules.BUILTIN[rules.BUILTIN.index(rules.AdEMAMix) :]),
+    rules.AdamW(lr=0.05, rowwise=True),
+]
+
+
+def grouped(params, rule):
+    """Muon leaves the vectors to a rule that has sums of its own to share."""
+    params = list(params)
+    others = {"rule": "LAMB", "lr": 0.01} if rule.orthogonalises else {}
+    matrices, vectors = ([x for x in params if (x.ndim > 1) == own] for own in (True, False))
+    return [{"params": matrices}, {"params": vectors, **others}]
+
+
+def check_every_rule_matches_one_process_under_zero_and_fsdp(folder):
+    ranks, options = dist.get_world_size(), {"max_grad_norm": 0.1}
+    hybrid = init_device_mesh("cpu", (1, ranks), mesh_dim_names=("replicas", "shards"))
+    replicated = init_device_mesh("cpu", (ranks, 1), mesh_dim_names=("replicas", "shards"))
+    for rule in LATER_RULES:
+        alone = network(torch.float64)
+        train(alone, Optimizer(grouped(alone.parameters(), rule), rule, **options), range(3), True)
+        for mesh in (None, hybrid, replicated) if rule.needs_whole_tensor else (None,):
+            model = sharded_network(torch.float64, mesh=mesh)
+            train(model, Optimizer(grouped(model.parameters(), rule), rule, **options), range(3))
+            torch.testing.assert_close(weights(model), weights(alone), rtol=1e-9, atol=1e-12)
+        model = DistributedDataParallel(network(torch.float64))
+        cls = partial(Optimizer, rule=rule, **options)
+        train(model, ZeroRedundancyOptimizer(grouped(model.parameters(), rule), cls), range(3))
+        torch.testing.assert_close(weights(model), weights(alone), rtol=1e-9, atol=1e-12)
+
+
+def check_statistics_are_the_whole_tensors_under_any_cut(folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    cuts = [((131, 5), Shard(0)), ((1, 6), Shard(0)), ((4, 3), Replicate()), ((3, 4, 5), Shard(0))]
+    cuts += [((2, 5, 3, 3), Shard(1))]
+    for rule in (rule for rule in LATER_RULES if rule.needs_whole_tensor):
+        own = cuts if rule.name == "Adafactor" else [*cuts, ((4, 7), Shard(1))]
+        twins = parameters(torch.float64, [shape for shape, _ in own])
+
+        def spread(tensors, own=own):
+            pairs = zip(tensors, own, strict=True)
+            return [distribute_tensor(x.detach().clone(), mesh, [cut]) for x, (_, cut) in pairs]
+
+        params = list(map(nn.Parameter, spread(twins)))
+        opt, alone = Optimizer(params, rule, check="full"), Optimizer(twins, rule)
+        for step in range(3):
+            for param, grad in zip(params, spread(x.grad for x in feed(alone, step)), strict=True):
+                param.grad = grad
+            if step == 1:
+                params[0].grad = twins[0].grad = None
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                opt.step()
+            alone.step()
+            assert all_reduce.call_count <= 3  # the norm, the columns and the tensors
+        for param, twin in zip(params, twins, strict=True):
+            found = {key: whole(x) for key, x in opt.state[param].items()}
+            torch.testing.assert_close(
+                (whole(param), found), (twin, alone.state[twin]), rtol=1e-9, atol=1e-12
+            )
+
+
+def check_cuts_that_a_rule_cannot_follow_are_refused(folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for shape, axis, make, message in [
+        ((4, 6), 1, Adafactor, "Adafactor cannot sum"),
+        ((2, 4, 6), 1, Adafactor, "Adafactor cannot sum"),
+        ((4, 6), 1, partial(AdamW, rowwise=True), "rowwise needs whole rows"),
+    ]:
+        param = nn.Parameter(distribute_tensor(torch.ones(shape), mesh, [Shard(axis)]))
+        param.grad = torch.ones_like(param)
+        with pytest.raises(ValueError, match=message):
+            make([param]).step()
+    with pytest.raises(ValueError, match="cannot move rows between ranks"):
+        AdamW([param]).replace(param, nn.Parameter(torch.ones(5, 6)))
+
+
+def check_eval_mode_reaches_all_ranks_and_its_checkpoints_resume(folder):
+    alone, sharded, replica = network(), sharded_network(), DistributedDataParallel(network())
+    options = {"lr": 0.05, "eps": 0.01}
+    plain, opt = (ScheduleFreeAdamW(x.parameters(), **options) for x in (alone, sharded))
+    zero = ZeroRedundancyOptimizer(replica.parameters(), ScheduleFreeAdamW, **options)
+    for steps in (range(3), range(3, 5)):
+        train(alone, plain, steps, alone=True)
+        for model, outer, inner in ((sharded, opt, opt), (replica, zero, zero.optim)):
+            train(model, outer, steps)
+            before = weights(model)
+            inner.eval()
+            with plain.averaged():
+                torch.testing.assert_close(weights(model), weights(alone))
+            with pytest.raises(RuntimeError, match="hold their averages"):
+                outer.step()
+            if model is sharded:
+                save(model, opt, folder / f"eval {steps[0]}")
+            inner.train()
+            torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    resumed = sharded_network()
+    load(resumed, fresh := ScheduleFreeAdamW(resumed.parameters()), folder / "eval 3")
+    fresh.train()
+    torch.testing.assert_close(weights(resumed), weights(alone))
 
 
 if __name__ == "__main__":
