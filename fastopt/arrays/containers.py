@@ -11,6 +11,7 @@ import numpy as np
 from fastopt import validation
 
 Path = tuple[Any, ...]  # the keys and positions that lead to one parameter
+_CONTAINERS = (Mapping, list, tuple)
 
 
 def is_collection(params: Any) -> bool:
@@ -219,7 +220,7 @@ class _Parser:
         return {**group, "params": tuple(arrays)}
 
     def _add(self, siblings: dict[Any, Any], path: Path, value: Any, arrays: list[Any]) -> None:
-        is_container = type(value) is not np.ndarray and isinstance(value, Mapping | list | tuple)
+        is_container = type(value) is not np.ndarray and isinstance(value, _CONTAINERS)
         if not is_container or _is_numbers(value):
             if path[-1] in siblings:
                 raise _twice(_name(path))
@@ -254,6 +255,10 @@ def _is_group(entry: Any) -> bool:
 
 def parse_params(params: Any) -> tuple[Structure, list[dict[str, Any]]]:
     """The structure, and each group's options with its arrays as a tuple under "params"."""
+    if type(params) in (dict, list) and params:  # `update` comes here at every step
+        keys, arrays = (list(params), params.values()) if type(params) is dict else (None, params)
+        if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, arrays))):
+            return Structure(keys, len(params), single=False), [{"params": tuple(arrays)}]
     single = not isinstance(params, Mapping) and not is_collection(params)
     kind = type(params) if isinstance(params, tuple) else list
     if is_collection(params):

@@ -58,6 +58,8 @@ class HostMemory:
         return padded[skip : skip + nbytes].view(dtype).reshape(shape)
 
     def take(self, array: Array, index: Any = ...) -> np.ndarray:
+        if type(index) is np.ndarray and index.dtype == np.int64 and array.flags.c_contiguous:
+            return array.take(index, axis=0)  # several times faster on narrow rows
         return array[index]
 
     def put(self, array: Array, index: Any, values: Any) -> None:

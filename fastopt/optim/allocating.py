@@ -5,16 +5,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fastopt.arrays.containers import Structure
-from fastopt.arrays.memory import Array, on_host
+from fastopt.arrays.memory import Array, assign, on_host
 from fastopt.arrays.overlap import Operand, refuse_overlap
+from fastopt.backends.spans import Extras
 from fastopt.dispatch.dispatcher import Dispatcher
+from fastopt.dispatch.ledger import StepInfo
 from fastopt.dispatch.plans import Call
 from fastopt.rules import Rule
 from fastopt.state.counters import Counters
 from fastopt.state.holder import Holder
 from fastopt.state.placed import Allocator, PlacedCounters, PlacedHolder
+from fastopt.system import pages
 
-from .batch import Member
+from .batch import Member, expect_gradient
 from .groups import GroupOptions
 from .owned import OwningEngine
 from .settings import Settings
@@ -32,6 +35,7 @@ class AllocatingEngine(OwningEngine):
         allocate: Any,
     ) -> None:
         self._allocator, self._total, self._is_loading = Allocator(allocate), None, False
+        self._unseen: list[int] = []  # parameters with large state that have had no gradient yet
         super().__init__(structure, entries, rule, settings)
 
     def holder(
@@ -70,6 +74,19 @@ class AllocatingEngine(OwningEngine):
                 f"{self._allocator.function!r} has the state of a run whose parameters have other "
                 f"names than {self.structure.names[:5]}"
             )
+
+    def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
+        super().adopt(members, steps_taken, copy)
+        sizes = (max((x.nbytes for x in state.values()), default=0) for state in self.states)
+        self._unseen = [index for index, size in enumerate(sizes) if size >= pages.LARGE]
+
+    def step(self, call: Call, extras: Extras) -> StepInfo:
+        """A kept plan takes a parameter's first gradient unseen, but a file needs room for it."""
+        if self._unseen:
+            for index in self._unseen:
+                expect_gradient(self.states[index], call[1][index])
+            self._unseen = [index for index in self._unseen if call[1][index] is None]
+        return super().step(call, extras)
 
     def steps_taken(self, exact: bool = True) -> int:
         if self.batches or self._total is None:

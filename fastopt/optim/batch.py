@@ -34,6 +34,13 @@ def _form(array: Array) -> tuple[Any, ...]:
     return array.shape, array.strides, array.dtype, memory_of(array)
 
 
+def expect_gradient(state: dict[str, Array], grad: Any) -> None:
+    """Tell the system which pages steps will write. It raises if a mapped file has no room."""
+    expect = pages.expect_few_writes if type(grad) is Rows else pages.expect_all_written
+    for array in () if grad is None else state.values():
+        expect(array)
+
+
 class Batch:
     """It holds none of the caller's weights or state. Each step looks them up, so that the caller
     may replace them, and finds out whether they still have the form that the batch was made for."""
@@ -122,9 +129,7 @@ class Batch:
         if not self.is_for(arrays):
             return None
         for state, grad in zip(self.own_states, call[1], strict=False):
-            expect = pages.expect_few_writes if type(grad) is Rows else pages.expect_all_written
-            for array in () if grad is None else state.values():
-                expect(array)
+            expect_gradient(state, grad)
         count = len(call[0])
         states = self.own_states or [{} for _ in range(count)]
         for (index, name), array in zip(self._names, arrays[count:], strict=True):

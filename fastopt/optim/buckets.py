@@ -1,8 +1,10 @@
 """One step made of several calls."""
 
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from fastopt.backends.spans import Extras
 from fastopt.dispatch.dispatcher import MOST_PLANS
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.dispatch.plans import Call
@@ -11,6 +13,11 @@ from fastopt.formats.dtypes import FLOAT64
 
 from .engine import tell_autograd
 from .owned import OwningEngine, Part
+
+
+@lru_cache(maxsize=8)  # a plan that gets the same object again need not be configured
+def _uncounted(extras: Extras) -> Extras:
+    return extras._replace(counted=False)
 
 
 def _new_part(engine: OwningEngine, named: dict[int, Any]) -> Part:
@@ -70,7 +77,7 @@ class BucketedStep:
                     self._error = error.detached()
             self._updated.update(present)
             if self._extras.counted:  # the first bucket counted the step
-                self._extras = self._extras._replace(counted=False)
+                self._extras = _uncounted(self._extras)
 
     def _step_on(self, grads: dict[int, Any], copy_to: Any) -> StepInfo:
         """With a plan for just these parameters, so that the others cost nothing."""
@@ -83,7 +90,8 @@ class BucketedStep:
             copies = [] if targets is None else list(map(targets.get, indices))
             call: Call = weights, list(map(grads.get, indices)), copies, []
             if ready := batch.plan(call, extras):
-                tell_autograd(call, extras.zero_grads)
+                if not engine.only_numpy or extras.zero_grads or copies:
+                    tell_autograd(call, extras.zero_grads)
                 return batch.dispatcher.run(ready.plan, extras, ready.validated)
         raise RuntimeError("the weights changed while a bucket was being planned")
 

@@ -47,7 +47,7 @@ class Engine(Guard, ABC):
         self.batches: dict[Memory, Batch] = {}
         self.is_fitted = False
         self._sole: Batch | None = None  # the batch, while fitted and if there is only one
-        self._only_numpy = False  # whether all the weights are NumPy's
+        self.only_numpy = False  # whether all the weights are NumPy's
         self.configure(settings)
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Engine(Guard, ABC):
         if (batch := self._sole) and (kept := batch.dispatcher.latest):
             own = call if batch.takes_calls_whole else batch.select(call)
             if own and kept.accepts(own, extras):
-                if not self._only_numpy or extras.zero_grads or call[2]:
+                if not self.only_numpy or extras.zero_grads or call[2]:
                     tell_autograd(call, extras.zero_grads)
                 return batch.dispatcher.run(kept.plan, extras)
 
@@ -172,7 +172,7 @@ class Engine(Guard, ABC):
             self.adopt(members, self.steps_taken() if self.owns_state else None)
 
     def note_types(self, weights: Sequence[Any]) -> None:
-        self._only_numpy = all(type(source) is np.ndarray for source in weights)
+        self.only_numpy = all(type(source) is np.ndarray for source in weights)
 
     def adopt(
         self,

@@ -77,12 +77,13 @@ class OwningEngine(Engine):
 
     def index_of(self, param: Any) -> int:
         """`param` is the caller's array itself, or its key or name."""
-        if isinstance(param, str | int) and param in self.structure.positions:
+        is_key = isinstance(param, str | int | np.integer)
+        if is_key and param in self.structure.positions:
             return self.structure.positions[param]
         for index, source in enumerate(self.sources):
             if source is param:
                 return index
-        which = repr(param) if isinstance(param, str | int) else "that array"
+        which = repr(param) if is_key else "that array"
         raise ValueError(f"{which} is not one of this optimizer's parameters")
 
     @property
@@ -267,6 +268,8 @@ class OwningEngine(Engine):
             holder.take_over(contents[index], move)
         members.insert(index, Member(holder, groups.groups[number], self.ids[index]))
 
+        unstarted = self._still_unstarted().items()  # whose checksums are of the old arrays
+        self._unstarted = {key: None if key[0] == index else x for key, x in unstarted}
         self.sources, self._forms = sources, forms
         own = tuple(x for x, n in zip(sources, self.group_numbers, strict=True) if n == number)
         groups.entries[number]["params"] = groups.params[number] = own

@@ -207,7 +207,7 @@ class Folder:
         self._on_failure(path.unlink)
         with path.open("xb") as file:
             file.write(_header(shape, dtype, start))
-            file.truncate(start + _size(shape, dtype))
+        os.truncate(path, start + _size(shape, dtype))
         self._arrays[key] = {"file": path.name, "dtype": dtype.name, "shape": list(shape)}
         return _view(path, start, shape, dtype, reserve)
 

@@ -51,19 +51,16 @@ def start_rows(state: Mapping[str, Array], rule: Stateful, weights: Array, rows:
             memory.put(_rows_first(name, array), rows, value)
 
 
-def _put_unless_zero(target: Array, rows: np.ndarray, values: np.ndarray) -> None:
-    """Into an array of zeros, whose pages stay untouched wherever its rows stay zero."""
-    if not values.size:
-        return
-    flat = np.ascontiguousarray(values).reshape(len(rows), -1)
-    is_used = flat.view(f"u{values.itemsize}").any(axis=1)
-    if not is_used.all():
-        if is_used.mean() < 0.5:
-            pages.expect_few_writes(target)
-        rows, values = rows[is_used], values[is_used]
+def _put_unless_zero(target: Array, first: int, values: np.ndarray) -> None:
+    """Into an array of zeros, whose pages stay untouched where most of its rows stay zero."""
+    memory, words = memory_of(target), values.view(f"u{values.itemsize}")
+    if 2 * np.count_nonzero(words) > values.size:
+        return memory.put(target, slice(first, first + len(values)), values)
+    rows = np.flatnonzero(words.any(axis=tuple(range(1, words.ndim))))
+    if 0 < 2 * rows.size < len(values):
+        pages.expect_few_writes(target)
     if rows.size:
-        is_run = rows[-1] - rows[0] == rows.size - 1
-        memory_of(target).put(target, slice(rows[0], rows[-1] + 1) if is_run else rows, values)
+        memory.put(target, first + rows, values[rows])
 
 
 class Move(NamedTuple):
@@ -125,13 +122,14 @@ class Move(NamedTuple):
             rows = np.arange(start, min(start + count, target.shape[0]))
             sources = self._sources_of(rows)
             is_fresh = sources == FRESH
-            if not is_fresh.all():
-                kept = memory_of(old).take(old, sources[~is_fresh])
-                _put_unless_zero(target, rows[~is_fresh], kept)
-            if is_fresh.any() and (fresh is None or np.any(fresh)):
-                rows = rows[is_fresh]
-                values = memory.take(self.weights, rows) if fresh is None else fresh
-                memory_of(target).put(target, rows, values)
+            if is_fresh.all():
+                values = np.zeros((rows.size, *target.shape[1:]), old.dtype)
+            else:
+                values = memory_of(old).take(old, np.maximum(sources, 0))
+            if is_fresh.any():
+                new = rows[is_fresh]
+                values[is_fresh] = memory.take(self.weights, new) if fresh is None else fresh
+            _put_unless_zero(target, start, values)
 
     def fill_codes(
         self,

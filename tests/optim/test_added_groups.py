@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from table import BACKENDS, bits, normal
+from table import bits, normal
 
 import fastopt
 from fastopt.schedules import Linear
@@ -87,7 +87,7 @@ def test_lr_scale_ties_a_named_rule_to_the_optimizers_rate():
     assert opt.step([[1]]).lr == 0.5
 
 
-@pytest.mark.skipif("numba" not in BACKENDS, reason="needs the Numba backend")
+@pytest.mark.slow
 def test_lr_scale_multiplies_the_rate_of_a_compiled_step():
     opt = scaled(check="off")
     with fastopt.jit.lend(opt) as loan:

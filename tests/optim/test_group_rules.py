@@ -6,7 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
-from table import BACKENDS, STATEFUL, bits, each, each_backend, normal
+from table import STATEFUL, bits, each, each_backend, normal
 
 import fastopt
 from fastopt import rules
@@ -113,7 +113,7 @@ def test_fit_resumes_a_mix_and_follows_a_changed_option(tmp_path):
     assert changed.param_groups[1]["eps"] == 0.5
 
 
-@pytest.mark.skipif("numba" not in BACKENDS, reason="needs the Numba backend")
+@pytest.mark.slow
 def test_a_mix_with_a_rule_of_ones_own_runs_on_numba_and_can_be_lent(tmp_path):
     opt = run(mixed(Signum(lr=0.1)), range(2))
     assert opt.backend == "numba"

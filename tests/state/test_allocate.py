@@ -247,6 +247,7 @@ FILLING = {
 def test_a_full_disk_is_an_error_that_changes_nothing(name, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "LARGE", 2**16)
     opt = adam(tmp_path, (1000, 40), steps=int(name == "growth"))
+    opt.step(None)  # which leaves a plan that takes a dense gradient too
     before = bits(opt), files_in(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full") as caught:
         patch.setattr(

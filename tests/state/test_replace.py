@@ -103,6 +103,14 @@ def test_without_rows_the_leading_ones_go_on_even_after_a_resize_in_place(count)
     assert opt.step(np.ones((count, 2))).step == 2
 
 
+def test_until_a_step_the_average_follows_the_replacement():
+    opt = fastopt.Adam([np.ones(3)], ema_decay=0.5)
+    assert (opt.ema[0] == 1).all()
+    opt.replace(np.int64(0), new := np.zeros(4))
+    new[...] = 7
+    assert (opt.ema[0] == 7).all()
+
+
 def test_the_other_parameters_state_stays_where_it_is():
     opt = fastopt.Adam({"a": {"b": normal(4)}, "c": normal(4)})
     opt.step({"a": {"b": normal(4)}, "c": normal(4)})

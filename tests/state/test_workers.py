@@ -1,13 +1,17 @@
 """Whole programs: processes that share a mapped table, and the click example."""
 
+import json
 import os
 import re
 import runpy
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import pytest
 from commands import ROOT, run
 
 import fastopt
@@ -70,6 +74,36 @@ def test_four_processes_train_one_table_while_a_fifth_reads_it(tmp_path, monkeyp
     for opt in (alone, later):
         learn(opt, range(STEPS, 2 * STEPS))
     assert loss_of(later.params) < 1.05 * loss_of(alone.params)
+
+
+CHURN = """
+import numpy as np, fastopt
+opt = fastopt.Adagrad(np.zeros(({rows}, 8)), allocate=fastopt.mapped("state"))
+print(flush=True)
+while True:
+    count = len(opt.params)
+    opt.replace(0, np.zeros((count + 1, 8)), [*range(count - 1, -1, -1), -1] if count % 2 else None)
+    opt.step(fastopt.Rows([count], np.ones((1, 8))))
+"""
+
+
+@pytest.mark.slow
+def test_a_folder_opens_after_a_kill_at_any_moment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = 1
+    for kills in range(1, 21):
+        command = [sys.executable, "-c", CHURN.format(rows=rows)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            assert process.stdout.readline() == b"\n"
+            time.sleep(0.05 + kills / 700)
+            process.kill()
+        rows = json.loads(Path("state/fastopt.json").read_text())["arrays"]["state/0/sum"]["shape"][
+            0
+        ]
+        opt = fastopt.Adagrad(np.zeros((rows, 8)), allocate=fastopt.mapped("state"))
+        stepped = (opt.state_dict()["state"]["0"]["sum"] == 1).all(axis=1).sum()
+        assert rows - 1 - kills <= opt.steps_taken <= stepped < rows
+    assert rows > 20
 
 
 def test_the_click_example_learns_and_a_restart_changes_nothing(tmp_path, capsys):
