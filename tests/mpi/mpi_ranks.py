@@ -118,36 +118,23 @@ def check_groups_dtypes_layouts_and_schedules(comm, folder):
 
 
 def check_groups_with_rules_of_their_own(comm, folder):
-    def build(cls, *arguments, rule="Adafactor"):
-        params = model()
-        first = {"params": {"table": params.pop("table"), "none": params.pop("none")}, "rule": rule}
-        return cls([first, {"params": params}], rules.AdamW(), *arguments)
-
-    sharded, alone = build(Sharded, comm), build(fastopt.Optimizer)
-    run(comm, sharded, alone, range(2))
-    sharded.save(folder / "mixed")
-    resumed = build(Sharded, MPI.COMM_SELF)
-    resumed.load(folder / "mixed")
-    run(MPI.COMM_SELF, resumed, alone, [2])
-    assert_same_bits(resumed, alone)
-    if comm.size > 1:
-        with pytest.raises(ValueError, match="differ in rule of group 0"):
-            build(Sharded, comm, rule="Adam" if comm.rank else "RAdam")
-
-
-def check_muon_with_adamw_gives_the_result_of_one_process(comm, folder):
-    def build(cls, *arguments):
+    def build(rule, cls, *arguments):
         params = model()
         others = {"params": {name: params.pop(name) for name in ("scalar", "bias")}}
-        return cls([{"params": params}, others | {"rule": "AdamW"}], rules.Muon(0.1), *arguments)
+        return cls([{"params": params, "rule": rule}, others], rules.AdamW(), *arguments)
 
-    sharded, alone = build(Sharded, comm), build(fastopt.Optimizer)
-    run(comm, sharded, alone, range(2))
-    sharded.save(folder / "muon")
-    resumed = build(Sharded, MPI.COMM_SELF)
-    resumed.load(folder / "muon")
-    run(MPI.COMM_SELF, resumed, alone, [2])
-    assert_same_bits(resumed, alone)
+    for rule in ("Adafactor", rules.Muon(0.1)):
+        sharded, alone = build(rule, Sharded, comm), build(rule, fastopt.Optimizer)
+        run(comm, sharded, alone, range(2))
+        sharded.save(folder / "mixed")
+        resumed = build(rule, Sharded, MPI.COMM_SELF)
+        resumed.load(folder / "mixed")
+        run(MPI.COMM_SELF, resumed, alone, [2])
+        assert_same_bits(resumed, alone)
+        comm.Barrier()
+    if comm.size > 1:
+        with pytest.raises(ValueError, match="differ in rule of group 0"):
+            build("Adam" if comm.rank else "RAdam", Sharded, comm)
 
 
 def check_averaged_weights_are_those_of_one_process(comm, folder):
