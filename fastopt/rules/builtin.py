@@ -421,9 +421,9 @@ class Rprop(Rule):
             raise ValueError(f"step_sizes must have the smallest first, not {self.step_sizes}")
 
     def declare_states(self) -> tuple[State, ...]:
-        # An element's size is 0 until its first step. Small neighbours in an int8 block would lose
-        # their sign or their size, which are all that this rule has.
-        return State("prev", True, min_bytes=2), State("step_size", False, min_bytes=2)
+        return State("prev", signed=True), State(
+            "step_size", signed=False
+        )  # 0 until its first step
 
 
 @dataclass(frozen=True)

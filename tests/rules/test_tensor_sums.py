@@ -7,7 +7,7 @@ import pytest
 from table import FORMATS, PLAIN, bits, each, each_backend, each_kernel_backend, normal, train
 
 import fastopt
-from fastopt import NonFiniteGradientError, VerificationError, backends, rules
+from fastopt import NonFiniteGradientError, VerificationError, backends, jit, rules
 from fastopt.backends import sums
 
 SUMMING = {name: rule for name, rule in PLAIN.items() if rule.sums_tensor}
@@ -146,3 +146,14 @@ def test_a_wrong_sum_is_caught(phase, place, complaint, monkeypatch):
     with pytest.raises(VerificationError, match=f"Adafactor .* the probe: {complaint}"):
         fastopt.Optimizer(weights, rules.Adafactor(), backend="c").step(normal((4, 5), seed=1))
     assert np.array_equal(weights, normal((4, 5)))
+
+
+def test_compiled_code_takes_the_same_steps():
+    weights, grad = normal((70, 9)), normal((70, 9), seed=1)
+    lent, plain = (fastopt.Adafactor(weights.copy(), backend="numba") for _ in range(2))
+    with jit.lend(lent) as loan:
+        jit.step(loan, grad)
+        with pytest.raises(ValueError, match="cannot be Rows"):
+            jit.step(loan, jit.Rows(np.zeros(1, np.int64), grad[:1]))
+    plain.step(grad)
+    assert bits(lent) == bits(plain)

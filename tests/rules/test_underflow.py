@@ -21,6 +21,9 @@ DIVIDING = {
     "RMSprop-centered": rules.RMSprop(centered=True, momentum=0.9),
     "Adagrad": rules.Adagrad(),
     "Adagrad-rowwise": rules.Adagrad(rowwise=True),
+    "Adam-rowwise": rules.Adam(rowwise=True),
+    "AdEMAMix": rules.AdEMAMix(),
+    "ScheduleFreeAdamW": rules.ScheduleFreeAdamW(),
     "Adadelta": rules.Adadelta(rho=0.999),
     "AdaDec": rules.AdaDec(window=3),
 }

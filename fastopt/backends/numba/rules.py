@@ -250,7 +250,7 @@ def adafactor(
 ) -> Any:
     beta, tiny = 1 - t**o.beta2_decay, smallest_normal(t)
     own_epsilon = np.where(tiny == 2.0**-126, 2.0**-23, 2.0**-52)
-    eps = max(tiny, np.where(o.eps[0] < 0, own_epsilon, o.eps[0]))
+    eps: Real = max(tiny, np.where(o.eps[0] < 0, own_epsilon, o.eps[0]))
     inverse_rms = factored(beta, eps) if v is None else 1 / sqrt(v := blend(beta, v, g2))
     u = g * min(inverse_rms, 1 / max(eps, sqrt(underflow(beta, t))))
     w_rms, u_rms = norm(w) / sqrt(size), norm(u) / sqrt(size)

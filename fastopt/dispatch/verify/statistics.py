@@ -1,43 +1,86 @@
-"""What a step's reductions over one tensor should give, with their error bounds."""
+"""Judges a tensor's sums, and a matrix's factors, within their error bounds."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from fastopt.arrays.memory import memory_of
+from fastopt.backends import sums
 from fastopt.backends.reference import step
 from fastopt.backends.reference.factors import Factors
 from fastopt.backends.reference.pieces import Piece, Values
+from fastopt.backends.spans import Extras, Span
 from fastopt.formats.dtypes import FLOAT64
+from fastopt.state.layout import FACTORS
 
 from .bounded import UNDERFLOW, Bounded
+from .judge import NORM_TOLERANCE, Before, Judge, agree
 
 
-def expected_factors(
-    old: Factors, before: Sequence[tuple[Piece, Values, Bounded]], now: step.Moment
-) -> tuple[list[Bounded], bool]:
-    """The new row_var and col_var, and whether a bad gradient has left them as they were."""
-    dtype, squares = before[0][2].dtype, []
-    for piece, values, gradient in before:
-        weights = Bounded.stored(values["weights"], dtype)
-        squares.append((piece, step.conditioned(piece.span, weights, gradient, now)[1]))
-    sums = old.line_sums((piece, x.value) for piece, x in squares)
-    if not old.in_range(sums):
-        return [Bounded(values, 0.0, dtype) for values in old.values], True
-    radii, limits = old.line_sums((piece, x.radius) for piece, x in squares), np.finfo(dtype)
-    lines = zip(old.advanced(sums, old.height), radii, (old.width, old.height), strict=True)
-    floor = UNDERFLOW * float(limits.tiny)
-    return [
-        Bounded(new, radius / terms + (terms + 4) * float(limits.eps) * new + floor, dtype)
-        for new, radius, terms in lines
-    ], False
+class SumsJudge(Judge):
+    def __init__(
+        self, span: Span, pieces: Sequence[Piece], extras: Extras, backend: str, has_all: bool
+    ) -> None:
+        """The sums themselves can only be judged if it `has_all` of the tensor's pieces."""
+        super().__init__(span, pieces, extras, backend)
+        self._has_all, self._factors = has_all, self._read_factors()
 
+    def _read_factors(self) -> Factors | None:
+        return Factors(self.span, self.steps + 1.0) if self.span.rule.is_factored else None
 
-def expected_norms(measured: Sequence[Sequence[Bounded]]) -> list[Bounded]:
-    """From each piece's measured values. Their squares are float64, and may overflow or flush."""
-    norms = []
-    for pieces in zip(*measured, strict=True):
-        squares = sum(np.square(x.value).sum() for x in pieces)
-        flushed = sum(x.value.size for x in pieces) * np.finfo(FLOAT64).tiny
-        radius = step.norm_of(x.radius for x in pieces) + np.sqrt(flushed)
-        norms.append(Bounded(np.sqrt(squares), radius, FLOAT64))
-    return norms
+    def compare_step(self, now: step.Moment) -> bool:
+        assert self.span.sums is not None
+        now = now._replace(totals=memory_of(self.span.sums).take(self.span.sums, slice(sums.ROWS)))
+        old, self._factors = self._factors, self._read_factors()
+        if self._has_all:
+            is_spoilt = bool(
+                old and self._factors and self._compare_factors(old, self._factors, now)
+            )
+            self._compare_totals(now, is_spoilt)
+        return super().compare_step(now)
+
+    def advance(self, own: Before, now: step.Moment, estimate: Any = None) -> tuple[Values, Any]:
+        if self._factors:
+            estimate = self._factors.estimate(
+                own.piece, partial(Bounded.stored, dtype=own.gradient.dtype)
+            )
+        return super().advance(own, now, estimate)
+
+    def _compare_factors(self, old: Factors, new: Factors, now: step.Moment) -> bool:
+        """Returns whether a bad gradient must have left them as they were."""
+        dtype, squares = self.before[0].gradient.dtype, []
+        for piece, values, gradient in self.before:
+            weights = Bounded.stored(values["weights"], dtype)
+            squares.append((piece, step.conditioned(self.span, weights, gradient, now)[1]))
+        lines = old.line_sums((piece, x.value) for piece, x in squares)
+        radii, limits = old.line_sums((piece, x.radius) for piece, x in squares), np.finfo(dtype)
+        is_spoilt = not old.in_range(lines)
+        expected = old.values if is_spoilt else old.advanced(lines, old.height)
+        for name, found, wanted, radius, terms in zip(
+            FACTORS, new.values, expected, radii, (old.width, old.height), strict=True
+        ):
+            rounding = (terms + 4) * float(limits.eps) * wanted + UNDERFLOW * float(limits.tiny)
+            budget = 0 if is_spoilt else radius / terms + rounding
+            for at in np.flatnonzero(np.isnan(found) | (np.abs(found - wanted) > budget)):
+                self.fail(f"{name} at index {at}", found[at], wanted[at])
+        return is_spoilt
+
+    def _compare_totals(self, now: step.Moment, is_spoilt: bool) -> None:
+        self.require("the tensor's size", now.totals[sums.SIZE], self.span.weights.size)
+        found = np.sqrt(now.totals[sums.SQUARES :])
+        measured = list(
+            zip(*(self.advance(own, now)[1].measured for own in self.before), strict=True)
+        )
+        # The squares are float64, and may overflow or flush to zero.
+        norms = [np.sqrt(sum(np.square(x.value).sum() for x in pieces)) for pieces in measured]
+        flushed = math.sqrt(self.span.weights.size * np.finfo(FLOAT64).tiny)
+        radii = [step.norm_of(x.radius for x in pieces) + flushed for pieces in measured]
+        if is_spoilt or not np.isfinite(norms).all():
+            self.require("the tensor's sums being finite", np.isfinite(found).all(), False)
+        elif np.isfinite(radii).all():
+            for norm, wanted, radius in zip(found, norms, radii, strict=False):
+                if not agree(norm, wanted, radius + NORM_TOLERANCE * wanted):
+                    self.fail("a norm over the tensor", norm, wanted)
