@@ -21,7 +21,7 @@ static bool rprop_is_consistent(const fastopt_rule *r) {
 static const rule_traits rprop_traits = {
     .name = "Rprop",
     .hyperparameters = rprop_table,
-    .states = {{.is_signed = true, .min_bytes = 2}, {.is_signed = false, .min_bytes = 2}},
+    .states = {{.is_signed = true}, {.is_signed = false}},
     .state_count = 2,
     .is_consistent = rprop_is_consistent,
 };

@@ -43,12 +43,13 @@ static fastopt_param shard_of(const fastopt_param *p, int64_t begin, int64_t end
 }
 
 /* Cutting anywhere moves elements between a vector loop's body and its tail. */
+/* test_sums.c has the rules whose shards must add up their sums. */
 TEST(shards_equal_the_whole) {
     uint64_t seed = 1;
     for (int i = 0; i < 1500; i++) {
         recipe r = draw_recipe(&seed, 1, 300);
         fastopt_rule rule = rule_variant(r.rule);
-        if (r.sparse || rule.rowwise || rule.window > 1) continue;
+        if (r.sparse || rule.rowwise || rule.window > 1 || rule.kind >= FASTOPT_LAMB) continue;
         describe_recipe(r);
         fastopt_param whole = make_param(r), cut = make_param(r);
         int64_t at = draw_below(&seed, (int)r.width);
