@@ -53,7 +53,7 @@ TEST(shards_equal_the_whole) {
         describe_recipe(r);
         fastopt_param whole = make_param(r), cut = make_param(r);
         int64_t at = draw_below(&seed, (int)r.width);
-        if (cut.scales[0]) at -= at % FASTOPT_BLOCK;
+        if (cut.scales[0] || cut.scales[1]) at -= at % FASTOPT_BLOCK;
         fastopt_clock second_clock = {0};
         fastopt_param shards[] = {shard_of(&cut, 0, at, cut.clock),
                                   shard_of(&cut, at, cut.size, &second_clock)};

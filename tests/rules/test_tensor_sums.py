@@ -4,7 +4,17 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from table import FORMATS, PLAIN, bits, each, each_backend, each_kernel_backend, normal, train
+from table import (
+    FORMATS,
+    PLAIN,
+    bfloat16,
+    bits,
+    each,
+    each_backend,
+    each_kernel_backend,
+    normal,
+    train,
+)
 
 import fastopt
 from fastopt import NonFiniteGradientError, VerificationError, backends, jit, rules
@@ -157,3 +167,9 @@ def test_compiled_code_takes_the_same_steps():
             jit.step(loan, jit.Rows(np.zeros(1, np.int64), grad[:1]))
     plain.step(grad)
     assert bits(lent) == bits(plain)
+
+
+@each_kernel_backend
+def test_long_float64_rows_raise_no_false_alarm(backend):
+    storage = np.float64, bfloat16, {}
+    assert train(rules.Adafactor(), storage, (3, 9001), backend=backend, check="full").steps_taken

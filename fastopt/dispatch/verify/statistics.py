@@ -47,6 +47,8 @@ class SumsJudge(Judge):
             estimate = self._factors.estimate(
                 own.piece, partial(Bounded.stored, dtype=own.gradient.dtype)
             )
+            # Kernels add up the mean of col_var one float64 at a time.
+            estimate.radius += self._factors.width * np.finfo(FLOAT64).eps * estimate.value
         return super().advance(own, now, estimate)
 
     def _compare_factors(self, old: Factors, new: Factors, now: step.Moment) -> bool:
