@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from fastopt.arrays import views
 from fastopt.arrays.memory import Array
@@ -18,7 +19,7 @@ from fastopt.rules import Rule, ScheduleFreeAdamW
 from fastopt.state import averages
 from fastopt.state.averages import TRAIN_WEIGHTS
 
-from . import tensors
+from . import sharding, tensors
 from .engine import TorchEngine, TorchGroups, TorchState
 
 TRAIN_MODE = "train_mode"
@@ -98,17 +99,20 @@ def switch(
     engine: TorchEngine, groups: TorchGroups, state: TorchState, averaged: list[int], with_ema: bool
 ) -> None:
     """Put the groups with these numbers in eval mode, and the others in train mode."""
+    params = [param for group in groups for param in group["params"]]
+    if averaged and (engine.is_under_deepspeed or any(map(sharding.is_under_fsdp1, params))):
+        raise ValueError(
+            "under DeepSpeed and FSDP1 the model runs on copies of the optimizer's parameters, "
+            "which averages would not reach: use FSDP2"
+        )
+    if any(isinstance(param, DTensor) for param in params):
+        sharding.drop_gathered_weights()
     for group in groups:
         rule = rule_of(group, engine.groups.rule)
         _put_back(engine, group, rule, state)
         mark_training(group, rule)
     if not averaged:
         return
-    if engine.is_under_deepspeed:
-        raise ValueError(
-            "under DeepSpeed the optimizer has only flat copies of the parameters, so it cannot "
-            "put averages in the model: use FSDP2"
-        )
     engine.settle()
     engine.follow_weights(state)
     try:

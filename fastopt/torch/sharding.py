@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
@@ -84,6 +85,14 @@ def partition_for(params: list[Tensor], given: Any, needs_norm: bool, deepspeed:
 
 def is_under_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
+
+
+def drop_gathered_weights() -> None:
+    """After a forward pass with no backward, FSDP2 keeps a root's weights gathered, and would not
+    see that their shards have changed. A DTensor does not know its module, so all are told."""
+    for module in list(_module_state_mapping):
+        if reshard := getattr(module, "reshard", None):
+            reshard()
 
 
 def _splits(param: DTensor) -> dict[int, Any]:

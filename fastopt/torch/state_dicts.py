@@ -69,8 +69,6 @@ def export(
             if isinstance(param, DTensor):
                 bits = sharding.distribute_state(bits, param, planes=0, per_row=False)
             own["low_bits"] = bits
-        if is_flat_shard and TRAIN_WEIGHTS in own and param.dtype.itemsize == 2:
-            own[TRAIN_WEIGHTS] = own[TRAIN_WEIGHTS].float()
         saved["state"][key] = own
     for group in saved["param_groups"]:
         if isinstance(group.get("rule"), Rule):  # a rule of one's own is code, and not data
@@ -102,8 +100,8 @@ def _refuse_other_rule(group: Mapping[str, Any], state: Mapping[Any, Any], rule:
         raise ValueError(f"{refusal}: a group has {len(betas)} betas, and not {len(own_betas)}")
     arrays = _keys_of_all_rules() - _keys_of(rule)
     for own in map(state.get, group["params"]):
-        if isinstance(own, Mapping) and (foreign := arrays & own.keys()):
-            raise ValueError(f"{refusal}: it has {sorted(foreign)}")
+        if isinstance(own, Mapping) and (found := arrays.intersection(own)):
+            raise ValueError(f"{refusal}: it has {sorted(found)}")
 
 
 def _train_weights(saved: Any, param: Tensor, label: str) -> Tensor:

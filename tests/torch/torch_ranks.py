@@ -295,6 +295,8 @@ def check_fsdp1_clips_by_the_whole_norm_or_says_what_to_pass(folder):
         for cls in (LAMB, Adafactor, Muon):
             with pytest.raises(ValueError, match=f"{cls.__name__} needs whole tensors"):
                 cls(model.parameters()).step()
+        with pytest.raises(ValueError, match="averages would not reach"):
+            ScheduleFreeAdamW(model.parameters()).eval()
 
         opt = AdamW(model.parameters(), **CLIPPED, norm_group=model.process_group)
         train(model, opt, range(2))
@@ -445,7 +447,7 @@ def check_cuts_that_a_rule_cannot_follow_are_refused(folder):
 
 def check_eval_mode_reaches_all_ranks_and_its_checkpoints_resume(folder):
     alone, sharded, replica = network(), sharded_network(), DistributedDataParallel(network())
-    options = {"lr": 0.05, "eps": 0.01}
+    options, inputs = {"lr": 0.05, "eps": 0.01}, normal((3, 40), torch.float32, 9)
     plain, opt = (ScheduleFreeAdamW(x.parameters(), **options) for x in (alone, sharded))
     zero = ZeroRedundancyOptimizer(replica.parameters(), ScheduleFreeAdamW, **options)
     for steps in (range(3), range(3, 5)):
@@ -454,12 +456,14 @@ def check_eval_mode_reaches_all_ranks_and_its_checkpoints_resume(folder):
             train(model, outer, steps)
             before = weights(model)
             inner.eval()
-            with plain.averaged():
-                torch.testing.assert_close(weights(model), weights(alone))
+            with plain.averaged(), torch.no_grad():
+                torch.testing.assert_close(model(inputs), alone(inputs))
             with pytest.raises(RuntimeError, match="hold their averages"):
                 outer.step()
             if model is sharded:
                 save(model, opt, folder / f"eval {steps[0]}")
+            with torch.no_grad():
+                model(inputs)  # after which FSDP2 keeps the averages gathered
             inner.train()
             torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
     resumed = sharded_network()
