@@ -41,6 +41,17 @@ def mark_training(group: dict[str, Any], rule: Rule) -> None:
         group.pop(TRAIN_MODE, None)
 
 
+def require_resumable(group: Mapping[str, Any], rule: Rule, has_ema: bool) -> None:
+    """Before a group is saved. See `_put_back` for what a distributed checkpoint would lose."""
+    if group.get(TRAIN_MODE, True) or (is_schedule_free(rule) and not has_ema):
+        return
+    if sharding.is_for_distributed_checkpoint():
+        raise RuntimeError(
+            "torch.distributed.checkpoint would not load the training weights that these averages "
+            "have displaced: save the optimizer in train mode, and outside averaged()"
+        )
+
+
 def _arrays(param: Tensor, own: Mapping[str, Any], names: list[str]) -> dict[str, Array]:
     """Less any that a resized parameter has outgrown. The low bits are a copy, so that the state's
     stay those of the training weights."""

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -35,6 +36,12 @@ def caller_in(*modules: str) -> Any:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+def is_for_distributed_checkpoint() -> bool:
+    """Whether that library's `get_state_dict` is calling us."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe(1)))
+    return "torch.distributed.checkpoint.state_dict" in modules
 
 
 def report_overflow() -> None:

@@ -49,6 +49,7 @@ def export(
             values = group[name] if isinstance(group[name], tuple | list) else [group[name]]
             if any(isinstance(value, np.ndarray | np.generic) for value in values):
                 group[name] = plain(group[name])  # which `weights_only=True` can load
+        modes.require_resumable(group, rule_of(group, rule), group.get("ema_decay") is not None)
         if portable:
             group.pop("state_dtype", None)
     for key, param, label, options, _ in _members(saved["param_groups"], groups, rule, settings):

@@ -175,6 +175,13 @@ def test_a_distributed_checkpoint_from_eval_mode_resumes(tmp_path):
     torch.testing.assert_close(values(resumed), values(opt))
 
 
+def test_a_distributed_checkpoint_that_could_not_resume_is_refused():
+    opt = build(AVERAGING["ema"])
+    run(opt, steps=range(2))
+    with opt.averaged(), pytest.raises(RuntimeError, match=r"outside averaged\(\)"):
+        get_state_dict(torch.nn.ParameterList(params_of(opt)), opt)
+
+
 def test_z_starts_from_the_weights_that_the_first_applied_step_finds():
     late, plain = (ScheduleFreeAdamW(parameters(), on_nonfinite="skip") for _ in range(2))
     feed(late, 0)[0].grad.fill_(torch.nan)
