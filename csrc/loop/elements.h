@@ -188,27 +188,22 @@ INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_s
     return update_with_states(rule, traits, shape.state_count, 0, k, x, n);
 }
 
-/* The sums of the squares of a rule's `measured` values, each times its scale. */
-typedef struct {
-    real scale[2], squares[2];
-    bool overflows; /* the square of some gradient does */
-} measurement;
-
+/* Running sums of the squares of a rule's `measured` values, each times its scale. */
 typedef struct {
     lane_sums squares[2];
-    vec largest_square;
-} running_sums;
+    vec largest_square; /* of a gradient */
+    real scale[2];
+} measurement;
 
 /* Runs the rule on up to SUM_LANES elements, and drops all its results but `measured`. */
 INLINE void measure_group(element_rule rule, loop_shape shape, const step_constants *k,
-                          const operands *x, int start, int left, const real *scale,
-                          running_sums *sums) {
+                          const operands *x, int start, int left, measurement *sums) {
     EACH_VECTOR (i, SUM_LANES, LANES) {
         if (i >= left) break;
         element e = load_element(shape, k, x, start + i, left - i);
         sums->largest_square = maximum(e.g * e.g, sums->largest_square);
         rule(k->rule, &e);
-        vec first = e.measured[0] * scale[0], second = e.measured[1] * scale[1];
+        vec first = e.measured[0] * sums->scale[0], second = e.measured[1] * sums->scale[1];
         sums->squares[0].part[i / LANES] += first * first;
         sums->squares[1].part[i / LANES] += second * second;
     }
@@ -216,14 +211,12 @@ INLINE void measure_group(element_rule rule, loop_shape shape, const step_consta
 
 INLINE void measure_elements(element_rule rule, loop_shape shape, const step_constants *k,
                              const operands *x, int n, measurement *m) {
-    running_sums sums = {0};
-    const real scale[] = {m->scale[0], m->scale[1]};
+    measurement sums = *m;
     int whole = n & -SUM_LANES;
     for (int i = 0; i < whole; i += SUM_LANES)
-        measure_group(rule, shape, k, x, i, SUM_LANES, scale, &sums);
-    if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, scale, &sums);
-    m->squares[0] = total_of(sums.squares[0]), m->squares[1] = total_of(sums.squares[1]);
-    m->overflows = !all_below(sums.largest_square, (real)INFINITY);
+        measure_group(rule, shape, k, x, i, SUM_LANES, &sums);
+    if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, &sums);
+    *m = sums;
 }
 
 INLINE void measure_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,

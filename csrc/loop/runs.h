@@ -227,21 +227,34 @@ static bool update_factored(rule_loop loop, const prepared *step, storage f, con
     return held;
 }
 
-/* Adds to `sums`. Float32 squares that overflow or underflow are summed again, scaled into range.
- */
-INLINE void measure_tile(rule_measure measure, int measures, const prepared *step, storage f,
-                         const operands *x, int n, double *sums) {
-    measurement m = {.scale = {1, 1}};
-    measure(f.shape, &step->k, x, n, &m);
-    for (int i = 0; i < measures && REAL_BITS == 32; i++)
-        m.scale[i] = m.squares[i] < 0x1p-80f ? 0x1p80f : m.squares[i] > FLT_MAX ? 0x1p-80f : 1;
-    if (UNLIKELY(m.scale[0] != 1 || m.scale[1] != 1)) {
-        measure(f.shape, &step->k, x, n, &m);
-        for (int i = 0; i < 2; i++) sums[i] += m.squares[i] / ((double)m.scale[i] * m.scale[i]);
-    } else {
-        sums[0] += m.squares[0], sums[1] += m.squares[1];
+/* Its sums are the same however the arrays are stored. `x` brings any factors. */
+NOINLINE void measure_scaled(rule_measure measure, const prepared *step, storage f, operands x,
+                             run r, const real *scale, double *squares) {
+    measurement m = {.scale = {scale[0], scale[1]}};
+    for (int column = 0, stride = stride_of(f, false); column < r.length; column += stride) {
+        int n = (int)smaller(stride, r.length - column);
+        tiles t;
+        operands own = decode(&t, step->param, f, x, r, column, n);
+        if (own.column_factors) own.column_factors += column;
+        measure(f.shape, &step->k, &own, n, &m);
     }
-    if (m.overflows) sums[0] = NAN;
+    squares[0] = all_below(m.largest_square, (real)INFINITY) ? total_of(m.squares[0]) : NAN;
+    squares[1] = total_of(m.squares[1]);
+}
+
+/* Float32 squares that overflow or underflow are summed again, scaled into range. */
+INLINE void add_measured(rule_measure measure, int measures, const prepared *step, storage f,
+                         operands x, run r, double *sums) {
+    real scale[] = {1, 1};
+    double squares[2];
+    measure_scaled(measure, step, f, x, r, scale, squares);
+    for (int i = 0; i < measures && REAL_BITS == 32; i++)
+        scale[i] = squares[i] < 0x1p-80 ? 0x1p80f : squares[i] > FLT_MAX ? 0x1p-80f : 1;
+    if (UNLIKELY(scale[0] != 1 || scale[1] != 1)) {
+        measure_scaled(measure, step, f, x, r, scale, squares);
+        for (int i = 0; i < 2; i++) squares[i] /= (double)scale[i] * scale[i];
+    }
+    sums[0] += squares[0], sums[1] += squares[1];
 }
 
 /* Gives each chunk of the slice its two sums of squares. */
@@ -252,15 +265,12 @@ static void measure_chunks(rule_measure measure, int measures, const prepared *s
     bool is_factored = f.shape.reductions & FACTORED;
     estimator walk = is_factored ? estimator_at(p, s->begin) : (estimator){0};
     double *chunks = p->sums + scratch_of(p).chunks;
-    int stride = stride_of(f, false), n;
-    for (int64_t at = s->begin; at < s->end; at += n) {
+    for (int64_t at = s->begin, n; at < s->end; at += n) {
         double *sums = chunks + 2 * (at / SUM_CHUNK);
         if (at % SUM_CHUNK == 0) sums[0] = sums[1] = 0;
-        n = (int)smaller(smaller(stride, s->end - at), SUM_CHUNK - at % SUM_CHUNK);
-        tiles t;
+        n = smaller(smaller(STRIDE, s->end - at), SUM_CHUNK - at % SUM_CHUNK);
         operands x = {0};
-        if (is_factored) n = next_factors(&walk, p, &x, estimates, n);
-        x = decode(&t, p, f, x, (run){0}, at, n);
-        measure_tile(measure, measures, step, f, &x, n, sums);
+        if (is_factored) n = next_factors(&walk, p, &x, estimates, (int)n);
+        add_measured(measure, measures, step, f, x, (run){at, n, {.start = at}}, sums);
     }
 }

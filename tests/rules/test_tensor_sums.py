@@ -173,3 +173,16 @@ def test_compiled_code_takes_the_same_steps():
 def test_long_float64_rows_raise_no_false_alarm(backend):
     storage = np.float64, bfloat16, {}
     assert train(rules.Adafactor(), storage, (3, 9001), backend=backend, check="full").steps_taken
+
+
+@each_kernel_backend
+@each_rule
+def test_equal_values_in_another_type_give_the_same_bits(rule, backend):
+    def run(weight_dtype, grad_dtype):
+        weights = [normal(shape, bfloat16).astype(weight_dtype) for shape in ((9, 1500), (500, 7))]
+        opt = fastopt.Optimizer(weights, rule, backend=backend)
+        for step in range(4):
+            opt.step([normal(x.shape, seed=step + 1).astype(grad_dtype) for x in weights])
+        return [x.tobytes() for x in opt.read_master()]
+
+    assert run(np.float32, np.float32) == run(bfloat16, np.float64)

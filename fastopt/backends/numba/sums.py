@@ -1,4 +1,7 @@
-"""The CPU's passes for rules that sum over a tensor. As in csrc/step.c, they run in waves."""
+"""The CPU's passes for rules that sum over a tensor. As in csrc/step.c, they run in waves.
+
+They take a tile at a time in any storage, so that the order of a sum does not depend on that.
+"""
 
 import math
 from typing import Any
@@ -80,14 +83,13 @@ def sum_bands(frame: int, job_at: int, task_at: int, span: int, begin: int, end:
     size = stages.real_size
     prepare(frame, record(job_at, JOB), p, stages, 0)
     is_conditioned = record(frame, FRAME).conditioned
-    stride = width if stages.is_wide and not is_conditioned else TILE
     for band in range(begin, end):
         (first, count), columns_at = rows_of_band(p, band), bands_at + size * band * width
         memset(columns_at, 0, size * width)
         memset(rows_at + size * first, 0, size * count)
         for row in range(first, first + count):
-            for column in range(0, width, stride):
-                at, n = row * width + column, min(stride, width - column)
+            for column in range(0, width, TILE):
+                at, n = row * width + column, min(TILE, width - column)
                 w = read(stream(frame, WEIGHTS), at, n) if is_conditioned else 0
                 g = conditioned(frame, stages, read(stream(frame, GRAD), at, n), w, n)
                 call(stages.sum_lines, rows_at + size * row, columns_at + size * column, g, n)
@@ -98,11 +100,10 @@ def sum_chunks(frame: int, job_at: int, task_at: int, span: int, begin: int, end
     x, p = record(frame, FRAME), record(span, SPAN)
     stages, out = record(p.stages, STAGES), pointer(scratch_of(p)[0], np.float64)
     prepare(frame, record(job_at, JOB), p, stages, 0)
-    stride = CHUNK if stages.is_wide and not (x.conditioned or stages.estimate) else TILE
     for start in range(begin, end, CHUNK):
         x.squares[0] = x.squares[1] = 0.0
-        for at in range(start, min(start + CHUNK, end), stride):
-            n = min(stride, end - at)
+        for at in range(start, min(start + CHUNK, end), TILE):
+            n = min(TILE, end - at)
             w = decode_tile(frame, p, stages, at, n)
             g = conditioned(frame, stages, read(stream(frame, GRAD), at, n), w, n)
             call(stages.sum_elements, frame, w, g, n)
