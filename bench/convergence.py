@@ -155,7 +155,7 @@ def held_out_loss(task: Task, rule: rules.Rule, storage: str, seed: int) -> floa
     elif not isinstance(rule, rules.Rprop):  # which reads its rate only once
         rule = rule.edited(lr=Warmup(Cosine(rule.lr, 0, task.steps - warmup), warmup))
     params = groups_for(rule, model, stored, rule.lr)
-    opt = fastopt.Optimizer(params, rule, seed=seed, on_nonfinite="skip", **options)
+    opt = fastopt.Optimizer(params, rule, seed=seed, **options)
     position = {id(x): i for i, x in enumerate(stored)}
     order = [position[id(x)] for x in opt.params]
 
@@ -170,7 +170,10 @@ def held_out_loss(task: Task, rule: rules.Rule, storage: str, seed: int) -> floa
     for batch in torch.randint(len(inputs), (task.steps, task.batch_size)):
         loss = loss_of(model, inputs[batch], targets[batch])
         grads = torch.autograd.grad(loss * LOSS_SCALE, working)
-        opt.step([grads[i].to(dtype) for i in order], grad_scale=LOSS_SCALE)
+        try:
+            opt.step([grads[i].to(dtype) for i in order], grad_scale=LOSS_SCALE)
+        except fastopt.NonFiniteGradientError:  # it has diverged
+            return torch.inf
         widen()
     with torch.no_grad(), opt.averaged() if rule.averaging else nullcontext():
         widen()

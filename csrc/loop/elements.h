@@ -195,6 +195,15 @@ typedef struct {
     real scale[2];
 } measurement;
 
+/* Vector by vector, since GCC keeps a struct that is copied whole out of the registers. */
+INLINE void copy_sums(measurement *to, const measurement *from) {
+    EACH_VECTOR (part, SUM_VECTORS, 1) {
+        to->squares[0].part[part] = from->squares[0].part[part];
+        to->squares[1].part[part] = from->squares[1].part[part];
+    }
+    to->largest_square = from->largest_square;
+}
+
 /* Runs the rule on up to SUM_LANES elements, and drops all its results but `measured`. */
 INLINE void measure_group(element_rule rule, loop_shape shape, const step_constants *k,
                           const operands *x, int start, int left, measurement *sums) {
@@ -211,12 +220,13 @@ INLINE void measure_group(element_rule rule, loop_shape shape, const step_consta
 
 INLINE void measure_elements(element_rule rule, loop_shape shape, const step_constants *k,
                              const operands *x, int n, measurement *m) {
-    measurement sums = *m;
+    measurement sums = {.scale = {m->scale[0], m->scale[1]}};
+    copy_sums(&sums, m);
     int whole = n & -SUM_LANES;
     for (int i = 0; i < whole; i += SUM_LANES)
         measure_group(rule, shape, k, x, i, SUM_LANES, &sums);
     if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, &sums);
-    *m = sums;
+    copy_sums(m, &sums);
 }
 
 INLINE void measure_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,

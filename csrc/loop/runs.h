@@ -228,8 +228,8 @@ static bool update_factored(rule_loop loop, const prepared *step, storage f, con
 }
 
 /* Its sums are the same however the arrays are stored. `x` brings any factors. */
-NOINLINE void measure_scaled(rule_measure measure, const prepared *step, storage f, operands x,
-                             run r, const real *scale, double *squares) {
+INLINE void measure_scaled(rule_measure measure, const prepared *step, storage f, operands x, run r,
+                           const real *scale, double *squares) {
     measurement m = {.scale = {scale[0], scale[1]}};
     for (int column = 0, stride = stride_of(f, false); column < r.length; column += stride) {
         int n = (int)smaller(stride, r.length - column);

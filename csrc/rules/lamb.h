@@ -15,7 +15,7 @@ static const hyperparameter lamb_table[] = {
 static double lamb_rate(const fastopt_rule *r, fastopt_clock clock, tensor_norms x) {
     (void)clock;
     double weights = x.norm[0], direction = x.norm[1];
-    return weights > 0 && direction > 0 ? r->lr * weights / direction : r->lr;
+    return weights > 0 && direction > 0 ? r->lr * trust_ratio(weights, direction) : r->lr;
 }
 
 static const rule_traits lamb_traits = {

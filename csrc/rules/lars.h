@@ -19,7 +19,7 @@ static double lars_ratio(const fastopt_rule *r, fastopt_clock clock, tensor_norm
     (void)clock;
     double weights = x.norm[0], gradient = x.norm[1];
     if (weights == 0 || gradient == 0) return 1;
-    return r->slots[LARS_TRUST] * weights / (gradient + lars_decay(r) * weights + r->eps);
+    return r->slots[LARS_TRUST] * trust_ratio(weights, gradient + lars_decay(r) * weights + r->eps);
 }
 
 static const rule_traits lars_traits = {

@@ -32,6 +32,9 @@ INLINE vec project(const element *e, vec weight) {
     return minimum(splat(e->highest), maximum(splat(e->lowest), weight)); /* NaN stays NaN */
 }
 
+/* Of two norms. A tensor whose gradient has stopped would otherwise reach a factor past float32. */
+INLINE double trust_ratio(double above, double below) { return fmin(above / below, 0x1p100); }
+
 INLINE double own_decoupled_decay(const fastopt_rule *r) {
     return r->decoupled_weight_decay ? r->weight_decay : 0;
 }

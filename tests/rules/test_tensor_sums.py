@@ -186,3 +186,13 @@ def test_equal_values_in_another_type_give_the_same_bits(rule, backend):
         return [x.tobytes() for x in opt.read_master()]
 
     assert run(np.float32, np.float32) == run(bfloat16, np.float64)
+
+
+@each_kernel_backend
+def test_a_tensor_whose_gradient_has_stopped_is_no_bad_gradient(backend):
+    """Its first moment fades through the smallest floats, while its second still lasts."""
+    weights = np.full(50, 1e4, np.float32)
+    opt = fastopt.LAMB(weights, lr=0.01, betas=(0.1, 0.999), backend=backend, check="full")
+    for step in range(50):
+        opt.step(np.full(50, 1e3 * (step == 0), np.float32))
+    assert ((weights > 5e3) & (weights < 1e4)).all()

@@ -55,6 +55,11 @@ def corrected(v: Real, beta: Real, t: Real) -> tuple[Real, Real]:
     return v / (1 - beta**t), underflow(beta, t) / (1 - beta**t)
 
 
+def trust_ratio(above: Real, below: Real) -> Real:
+    """Of two norms. A tensor whose gradient has stopped would otherwise take it past float32."""
+    return min(2.0**100, above / below)
+
+
 def own_decoupled_decay(o: rules.Rule) -> Real:
     return o.weight_decay if o.decoupled_weight_decay else 0
 
@@ -220,13 +225,13 @@ def lamb(w: Real, g: Real, m: Real, v: Real, *, g2: Real, t: Real, norm: Any, o:
     v_hat, lost = corrected(v, beta2, t)
     u = m / root(v_hat, o.eps, lost) / (1 - beta1**t) + own_decoupled_decay(o) * w
     w_norm, u_norm = norm(w), norm(u)
-    return o.lr * np.where(min(w_norm, u_norm) > 0, w_norm / u_norm, 1) * u, m, v
+    return o.lr * np.where(min(w_norm, u_norm) > 0, trust_ratio(w_norm, u_norm), 1) * u, m, v
 
 
 @formula(rules.LARS)
 def lars(w: Real, g: Real, m: Real, *, norm: Any, o: rules.LARS) -> Any:
     w_norm, g_norm, decay = norm(w), norm(g), 0 if o.decoupled_weight_decay else o.weight_decay
-    ratio = o.trust_coefficient * w_norm / (g_norm + decay * w_norm + o.eps)
+    ratio = o.trust_coefficient * trust_ratio(w_norm, g_norm + decay * w_norm + o.eps)
     m = o.momentum * m + np.where(min(w_norm, g_norm) > 0, ratio, 1) * (g + decay * w)
     return o.lr * m, m
 

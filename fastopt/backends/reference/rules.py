@@ -13,6 +13,8 @@ import numpy as np
 
 from fastopt import rules
 
+_LARGEST_RATIO = 2.0**100  # of two norms
+
 
 def clamp(x: Any, low: float, high: float) -> Any:
     return np.minimum(np.maximum(x, low), high)
@@ -258,14 +260,16 @@ def _lamb(rule: rules.LAMB, x: Step) -> Any:
     m_hat, v_hat, lost = _moments(rule, x)
     u = m_hat / x.root(v_hat, rule.eps, lost) + _own_decay(rule) * x.weights
     weight_norm, u_norm = x.norm(x.weights), x.norm(u)
-    return x.factor(x.lr * (weight_norm / u_norm if weight_norm and u_norm else 1)) * u
+    ratio = min(_LARGEST_RATIO, weight_norm / u_norm) if weight_norm and u_norm else 1
+    return x.factor(x.lr * ratio) * u
 
 
 @descent.register
 def _lars(rule: rules.LARS, x: Step) -> Any:
     weight_norm, g_norm, decay, ratio = x.norm(x.weights), x.norm(x.g), _own_decay(rule), 1.0
     if weight_norm and g_norm:
-        ratio = rule.trust_coefficient * weight_norm / (g_norm + decay * weight_norm + rule.eps)
+        ratio = weight_norm / (g_norm + decay * weight_norm + rule.eps)
+        ratio = rule.trust_coefficient * min(_LARGEST_RATIO, ratio)
     m = rule.momentum * x.state["momentum_buffer"] + x.factor(ratio) * (x.g + decay * x.weights)
     x.state["momentum_buffer"] = m
     return x.lr * m
