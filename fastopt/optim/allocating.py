@@ -81,7 +81,8 @@ class AllocatingEngine(OwningEngine):
         self._unseen = [index for index, size in enumerate(sizes) if size >= pages.LARGE]
 
     def step(self, call: Call, extras: Extras) -> StepInfo:
-        """A kept plan takes a parameter's first gradient unseen, but a file needs room for it."""
+        """A large file gets disk space before its first gradient. Planning does that too, but a
+        plan that was made while that gradient was None would be reused without planning."""
         if self._unseen:
             for index in self._unseen:
                 expect_gradient(self.states[index], call[1][index])

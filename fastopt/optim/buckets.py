@@ -21,8 +21,12 @@ def _uncounted(extras: Extras) -> Extras:
 
 
 def _new_part(engine: OwningEngine, named: dict[int, Any]) -> Part:
-    """A call needs a parameter, and a narrower one than float64 lowers the limit of its norm. So
-    one with no gradient joins the named ones where all buckets would else not judge alike."""
+    """A batch for the parameters that a bucket names.
+
+    The largest norm that counts as finite is lower for a call with weights narrower than float64.
+    All buckets must judge the norm alike, so a bucket of float64 weights also gets one narrower
+    parameter if there is any, with no gradient. An empty bucket gets the first parameter.
+    """
     indices = list(named)
     if all(engine.dtype_of(index) == FLOAT64 for index in indices):
         narrow = (i for i in range(engine.structure.count) if engine.dtype_of(i) != FLOAT64)

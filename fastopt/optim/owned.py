@@ -31,7 +31,7 @@ from .entries import FixedGroups, new_entry
 from .groups import GroupOptions, group_defaults, parse_group
 from .settings import Settings
 
-Part = tuple[Batch, list[int], list[Any]]  # some parameters' own batch, indices and sources
+Part = tuple[Batch, list[int], list[Any]]  # a bucket's batch, parameter indices and sources
 
 
 def _checksum(array: Array) -> int:
@@ -65,10 +65,8 @@ class OwningEngine(Engine):
         self.ids = list(range(structure.count))  # a load gives each its saved position
         self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
-        self.parts: dict[
-            tuple[int, ...], Part
-        ] = {}  # for buckets, by the parameters that they name
-        self.planned = 0  # the parameters in all those
+        self.parts: dict[tuple[int, ...], Part] = {}  # by the parameters that a bucket names
+        self.planned = 0  # how many parameters the `parts` have in all
         self.set_aside: dict[int, dict[str, Array]] = {}  # what the averages have displaced
         weights = views.weights_in_one_memory(self.sources, structure.labels)
         _refuse_shared_memory(weights, structure.labels)
@@ -80,6 +78,8 @@ class OwningEngine(Engine):
         is_key = isinstance(param, str | int | np.integer)
         if is_key and param in self.structure.positions:
             return self.structure.positions[param]
+        if is_key and str(param) in self.structure.names:
+            return self.structure.names.index(str(param))
         for index, source in enumerate(self.sources):
             if source is param:
                 return index

@@ -111,6 +111,14 @@ class Folder:
         self._finish.append(partial(_remove, path))
         return self._create(key, shape, old.dtype, reserve=is_dense)
 
+    def refit(self, key: str, shape: Shape, dtype: np.dtype) -> None:
+        """For an array that is out of use: a file of another form gives way to a new one."""
+        with self.changing():
+            entry = self._arrays.get(key)
+            if entry and (entry["dtype"], tuple(entry["shape"])) != (dtype.name, shape):
+                self._finish.append(partial(_remove, self.path / entry["file"]))
+                self._create(key, shape, dtype)
+
     def grown(self, key: str, old: np.ndarray, shape: Shape) -> tuple[np.ndarray, int]:
         """`old` with more rows in the same file, and how many of them hold state already."""
         if tuple(self._arrays.get(key, {}).get("shape", ())) == shape:  # by another process

@@ -73,6 +73,10 @@ class Holder:
         self.found, self.loading = dict(found), False
         self._read_counters()
         self._choose_layout()
+        scales = {int8.scale_name(state.name) for state in self._declared}
+        for name, spec in self.layout.items():
+            if name in found and name not in scales:  # an edit may ask for another shape
+                self._require_shape(name, move.old_shape(name, spec.shape))
         self.found = self.moved(move)
         self._recoded, self._kept = [], set(self.found)
 

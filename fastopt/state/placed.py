@@ -9,6 +9,7 @@ import numpy as np
 from fastopt.arrays import views
 from fastopt.arrays.layout import c_order, is_flat_in
 from fastopt.arrays.memory import Array, Memory, address, assign, memory_of, on_host
+from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.formats.int8 import scale_name
 from fastopt.system import pages
 
@@ -16,7 +17,7 @@ from .counters import CLOCK, Counters, clock_of
 from .declaration import Stateful
 from .holder import Holder
 from .layout import FACTORS, FROM_WEIGHTS, ArraySpec, Storage, allocate, layout_of
-from .rows import Move
+from .rows import Move, has_rows
 
 Allocate = Callable[[str, tuple[int, ...], Any], Any]  # takes a key, a shape and a dtype
 
@@ -94,6 +95,14 @@ class PlacedHolder(Holder):
     def _placed(self, name: str, spec: ArraySpec) -> Array:
         return self._allocator.array(self._key(name), spec.shape, spec.dtype, self._memory)
 
+    def _new(self, name: str, spec: ArraySpec) -> Array:
+        """An array that an edit once dropped still has its file, whose shape may be outdated."""
+        record = self._read_record()
+        is_out_of_use = record["rule"] and not record["started"] & self._bits[name]
+        if self._allocator.is_folder and is_out_of_use:
+            self._allocator.function.refit(self._key(name), spec.shape, spec.dtype)
+        return self._placed(name, spec)
+
     def _read_record(self) -> Any:
         return np.array(on_host(self.record)).view(RECORD)[0]
 
@@ -147,7 +156,7 @@ class PlacedHolder(Holder):
     def allocate(self, name: str, spec: ArraySpec) -> Array:
         old = self.state.get(name)
         is_same = old is not None and (old.shape, old.dtype) == spec[:2]
-        return old if is_same else self._placed(name, spec)
+        return old if is_same else self._new(name, spec)
 
     def moved(self, move: Move) -> dict[str, Array]:
         self._counted = self.step
@@ -158,15 +167,18 @@ class PlacedHolder(Holder):
         # The caller's new arrays may lie over the old ones, so those are read first.
         self.fill(values := allocate(self.layout, self.weights, self.order), move, {})
         arrays = {name: self._placed(name, spec) for name, spec in self.layout.items()}
+        refuse_overlap(Operand(0, x, f"{x} of {self.label}", arrays[x], True) for x in arrays)
         for name, array in arrays.items():
             assign(array, values[name])
         return arrays
 
     def _moved_in_folder(self, move: Move) -> dict[str, Array]:
-        folder, arrays, done = self._allocator.function, {}, {}
+        folder, arrays, done, unchanged = self._allocator.function, {}, {}, {}
         for name, spec in self.layout.items():
             if name not in self.found:
-                arrays[name] = self._placed(name, spec)
+                arrays[name] = self._new(name, spec)
+            elif not has_rows(name, self.weights):  # it keeps its file, which others may share
+                unchanged[name] = self.found[name]
             elif move.appends_to(name, self.layout):
                 arrays[name], done[name] = folder.grown(
                     self._key(name), self.found[name], spec.shape
@@ -174,7 +186,7 @@ class PlacedHolder(Holder):
             else:
                 arrays[name] = folder.successor(self._key(name), self.found[name], spec.shape)
         self.fill(arrays, move, done)
-        return arrays
+        return arrays | unchanged
 
     def store(self) -> None:
         """Other processes may be counting, so it writes only what has changed."""

@@ -98,12 +98,19 @@ class Move(NamedTuple):
         is_leading = np.array_equal(sources, move._sources_of(np.arange(sources.size)))
         return move if is_leading else cls(weights, shape[0], sources)
 
+    def old_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that an array must have had, if it is to have `shape` now."""
+        if not has_rows(name, self.weights):
+            return shape
+        axis = int(name == "history")
+        return (*shape[:axis], self.old_rows, *shape[axis + 1 :])
+
     def appends_to(self, name: str, layout: Layout) -> bool:
-        """Whether one array, in C order, keeps all its bytes and at most gets more at its end."""
+        """Whether an array with rows, in C order, at most gets more bytes at its end."""
         is_coded = int8.scale_name(name) in layout or name.endswith(int8.scale_name(""))
         if self.sources is not None or is_coded or name == "history":
             return False
-        return has_rows(name, self.weights) and self.weights.shape[0] >= self.old_rows
+        return self.weights.shape[0] >= self.old_rows
 
     def _sources_of(self, rows: np.ndarray) -> np.ndarray:
         if self.sources is None:

@@ -77,9 +77,8 @@ def locked(path: Path) -> Iterator[None]:
             import fcntl
 
             fcntl.flock(file, fcntl.LOCK_EX)
-            unlock = functools.partial(
-                fcntl.flock, file, fcntl.LOCK_UN
-            )  # a forked child may keep it open
+            # Closing the file would not unlock it while a forked child has it open too.
+            unlock = functools.partial(fcntl.flock, file, fcntl.LOCK_UN)
         try:
             yield
         finally:

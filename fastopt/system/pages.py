@@ -73,7 +73,8 @@ class MappedFile:
         self.__array_interface__ = interface
 
     def require_room(self, most: int) -> None:
-        """For so many bytes in its holes. On a full disk, a write to one ends the process."""
+        """Raise OSError unless the disk can fill `most` bytes of the file's holes. On a full disk,
+        a write to a hole ends the process."""
         if not self._is_reserved and self._path.exists():
             require_room(self._path, min(most, self._size - bytes_on_disk(self._path)))
 

@@ -292,3 +292,30 @@ def test_the_folder_of_version_1_opens(tmp_path):
     opt = mapped_sample.build(expected.params, fastopt.mapped(path))
     np.testing.assert_equal(opt.state_dict(), expected.state_dict())
     assert opt.step(mapped_sample.arrays(np.float32, 4)).step == 4
+
+
+def test_a_dropped_array_can_return_after_its_parameter_has_grown(allocate):
+    opt = fastopt.Adam(np.ones(4), ema_decay=0.9, allocate=allocate)
+    opt.param_groups[0]["ema_decay"] = None
+    opt.step(np.ones(4))
+    opt.replace(0, np.arange(6.0))
+    opt.param_groups[0]["ema_decay"] = 0.9
+    assert opt.ema.tolist() == opt.params.tolist()
+
+
+def test_workers_still_share_adafactors_columns_after_each_has_added_rows(tmp_path):
+    workers = [fastopt.Adafactor(np.ones((2, 3)), allocate=fastopt.mapped(tmp_path)) for _ in "ab"]
+    for opt in workers:
+        opt.replace(0, np.ones((4, 3)))
+    workers[0].step(np.ones((4, 3)))
+    assert workers[1].state_dict()["state"]["0"]["col_var"].tolist() == [[1, 1, 1]]
+
+
+def test_replace_refuses_new_arrays_that_overlap_before_it_writes_them():
+    shared = np.zeros(5)
+    opt = fastopt.Adam(np.ones(3), allocate=lambda _, x, y: shared if x == (5,) else np.zeros(x, y))
+    opt.step(np.ones(3))
+    with pytest.raises(ValueError, match="share memory"):
+        opt.replace(0, np.ones(5))
+    assert not shared.any()
+    assert opt.step(np.ones(3)).step == 2

@@ -145,3 +145,26 @@ def test_a_refused_replacement_changes_nothing(old, new, rows, error, message):
     with pytest.raises(error, match=message):
         opt.replace(old, opt.params[new] if isinstance(new, str) else new, rows)
     assert bits(opt) == before and opt.step(grads).step == 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "edit"),
+    [(rules.Adagrad(rowwise=True), {"rowwise": False}), (rules.AdaDec(window=2), {"window": 4})],
+)
+def test_an_edit_that_a_step_would_refuse_is_refused(rule, edit):
+    opt = fastopt.Optimizer(np.ones((4, 3)), rule)
+    opt.step(np.ones((4, 3)))
+    before = dict(opt.param_groups[0])
+    opt.param_groups[0].update(edit)
+    with pytest.raises(ValueError, match="shape"):
+        opt.replace(0, np.ones((3, 3)))
+    opt.param_groups[0].update(before)
+    assert opt.step(np.ones((4, 3))).step == 2
+
+
+def test_a_parameter_is_found_by_position_and_by_name_whatever_is_nested_beside_it():
+    opt = fastopt.Adam([np.ones(2)])
+    opt.replace("0", np.ones(3))
+    opt.add_param_group({"params": [{"w": np.ones(2)}]})
+    opt.replace(0, np.ones(4))
+    assert opt.params[0].shape == (4,)
