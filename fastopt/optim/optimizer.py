@@ -252,9 +252,9 @@ class Optimizer(OwningFront):
         return self.engine.deepcopy(self, memo)
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        (structure, entries, rule), options, state, subclass_fields, *defaults = saved
+        (structure, entries, rule), options, state, subclass_fields, defaults = saved
         self.engine = OwningEngine(structure, entries, rule, Settings(**options))
-        self.engine.defaults.update(*defaults)  # which earlier releases did not pickle
+        self.engine.defaults = dict(defaults)
         getattr(self, "__dict__", {}).update(subclass_fields)
         given = list(map(dict, entries))
         self.load_state_dict(state)
