@@ -38,6 +38,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
 	$(BIN)/python -m bench.report build/bench.json --docs
 	$(BIN)/python -m bench.torch_loop
 	$(BIN)/python -m bench.muon
+	$(BIN)/python -m bench.owned_state
 
 gpu: $(VENV)/installed-gpu
 	$(BIN)/pytest -m gpu
