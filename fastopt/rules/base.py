@@ -124,6 +124,17 @@ class Rule:
         """The rule as it applies to one parameter, whose shape may decide its state."""
         return self
 
+    def starting_at(self, rate: float) -> Self:
+        """The rule with this rate written into any fresh state that starts as the rate. Such state
+        is otherwise 0, which the kernels replace with the rate of its first step."""
+        return self
+
+    def _copy_with(self, **attributes: Any) -> Self:
+        """A copy with other values for attributes that are not options."""
+        twin = self.edited()
+        vars(twin).update(attributes)
+        return twin
+
     @property
     def averaging(self) -> tuple[str, float] | None:
         """If the rule keeps an average to evaluate: the state s and the share c for which that is

@@ -385,6 +385,9 @@ class ASGD(Rule):
     needs_dense = _AVERAGE
     demo_lr = 0.5
 
+    def starting_at(self, rate: float) -> Self:
+        return self._copy_with(carried={**self.carried, "eta": rate})
+
     def declare_states(self) -> tuple[State, ...]:
         return (State("ax", signed=True, min_bytes=4),)
 
@@ -412,6 +415,7 @@ class Rprop(Rule):
 
     kind = 13
     demo_lr = 0.1
+    _first_size = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -420,10 +424,11 @@ class Rprop(Rule):
         if self.step_sizes[0] > self.step_sizes[1]:
             raise ValueError(f"step_sizes must have the smallest first, not {self.step_sizes}")
 
+    def starting_at(self, rate: float) -> Self:
+        return self._copy_with(_first_size=max(rate, 0.0))
+
     def declare_states(self) -> tuple[State, ...]:
-        return State("prev", signed=True), State(
-            "step_size", signed=False
-        )  # 0 until its first step
+        return State("prev", True), State("step_size", False, initial=self._first_size)
 
 
 @dataclass(frozen=True)
@@ -598,9 +603,7 @@ class Adafactor(Rule):
 
     @cached_property
     def _for_matrices(self) -> Self:
-        twin = self.edited()
-        vars(twin)["_on_matrices"] = True
-        return twin
+        return self._copy_with(_on_matrices=True)
 
     def declare_states(self) -> tuple[State, ...]:
         return (State("variance", False, 4, when=not self._on_matrices, joins_at_mean=True),)

@@ -24,7 +24,7 @@ from fastopt.system.extension import grads_of, same_items, values_of
 from fastopt.system.interrupts import uninterrupted
 
 from . import openmp, sharding, tensors, wholes
-from .state import DeviceCounters, TensorHolder, codes_key, new_state
+from .state import DeviceCounters, TensorHolder, codes_key, new_state, starting_at
 
 TorchGroups = list[dict[str, Any]]
 TorchState = dict[Tensor, dict[str, Any]]
@@ -261,9 +261,9 @@ class TorchEngine(Engine):
         for param, state, label, number in zip(
             self.active, call[3], labels, self._numbers, strict=True
         ):
-            holder = TensorHolder(param, state, label, self.groups.options[number])
+            group, options = self.groups.groups[number], self.groups.options[number]
+            holder = TensorHolder(param, state, label, starting_at(options, group.lr))
             holder.check(holder.read(state))
-            group = self.groups.groups[number]
             members.append(Member(holder, group, ids[param], sharding.offset_of(param)))
         return members
 

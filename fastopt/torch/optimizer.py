@@ -142,7 +142,19 @@ class Optimizer(torch.optim.Optimizer):
         return bool(self.defaults.get("fused")) or self._norm_group is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and "rule" in param_group:
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # which refuses it
+        given = set(param_group)
+        try:
+            self._add_group(param_group)
+        except BaseException:
+            # Left in the dict, these defaults would pass for the caller's under another rule.
+            for key in param_group.keys() - given - {"param_names"}:
+                del param_group[key]
+            raise
+
+    def _add_group(self, param_group: dict[str, Any]) -> None:
+        if "rule" in param_group:
             param_group.update(completed(param_group, self._rule, self.defaults))
         super().add_param_group(param_group)
         group = self.param_groups.pop()

@@ -11,7 +11,7 @@ from fastopt.state.rows import Move
 
 from . import sharding, tensors
 from .engine import TorchEngine, TorchGroups, TorchState, labels_of
-from .state import TensorHolder, codes_key, new_state
+from .state import TensorHolder, codes_key, new_state, starting_at
 
 
 def _require_replaceable(old: Tensor, new: Any, label: str) -> None:
@@ -77,8 +77,9 @@ def replace(
     if new is old and not own.keys() - {"step"}:  # no array has rows, or shows the old shape
         return engine.unfit()
     before = _as_before(near, own, options) if new is old else old
+    rate = float(group["lr"]) * (group.get("lr_scale", 1.0) if engine.applies_lr_scale else 1.0)
     moved = new_state(group)
-    moved.update(_moved_state(before, near, rows, own, label, options))
+    moved.update(_moved_state(before, near, rows, own, label, starting_at(options, rate)))
 
     group["params"][index] = new
     state.pop(old, None)

@@ -45,6 +45,12 @@ def new_state(group: Mapping[str, Any]) -> dict[str, Any]:
     return _Int8State() if group.get("state_dtype") == "int8" else {}
 
 
+def starting_at(options: GroupOptions, rate: float) -> GroupOptions:
+    """For a holder that may make fresh state. torch takes Rprop's `step_size` and ASGD's `eta` at
+    face value, so they must hold the rate even before a step has written them."""
+    return options._replace(rule=options.rule.starting_at(rate))
+
+
 def refuse_complex(param: Tensor, rule: Rule) -> None:
     """Complex weights pass for real ones with one more axis, which would make other matrices."""
     if param.is_complex() and (rule.orthogonalises or rule.for_shape((1, 1)).is_factored):

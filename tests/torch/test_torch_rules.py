@@ -96,6 +96,30 @@ def test_sparse_adam_follows_torch_and_takes_turns_with_it(backend):
         assert [state["step"] for state in opt.state.values()] == [6, 6]
 
 
+@pytest.mark.parametrize("name", ["ASGD", "Rprop"])
+def test_torch_goes_on_from_state_that_no_step_has_written(name):
+    (ours, theirs), (_, loaded) = (both(name, {}, shapes=MATRICES) for _ in range(2))
+    for opt in (ours, theirs):
+        opt.param_groups[0]["lr"] = 0.25
+    ours.share_memory()
+    loaded.load_state_dict(through_a_file(ours.state_dict()))
+    run(ours, theirs, loaded, steps=range(2))
+    torch.testing.assert_close(params_of(loaded), params_of(theirs))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_rprop_gives_a_step_size_to_held_and_new_rows(state_dtype):
+    (old,), (new,) = parameters(shapes=[(5, 7)]), parameters(shapes=[(6, 7)])
+    opt = fastopt.torch.Rprop([old], lr=0.25, state_dtype=state_dtype)
+    feed(opt, 0)[0].grad[0] = torch.nan
+    with pytest.raises(fastopt.NonFiniteGradientError):
+        opt.step()
+    opt.replace(old, new)
+    sizes = opt.portable_state_dict()["state"][0]["step_size"]
+    torch.testing.assert_close(sizes, torch.full((6, 7), 0.25))
+
+
 def test_sparse_adam_refuses_a_gradient_of_single_elements():
     (param,) = parameters(shapes=[(3, 3)])
     param.grad = torch.eye(3).to_sparse()
@@ -254,6 +278,14 @@ def test_a_group_with_a_rule_of_ones_own_is_saved_by_name():
     resumed.load_state_dict(through_a_file(opt.state_dict()))
     run(opt, resumed, steps=[1])
     assert_same_bits(opt, resumed)
+
+
+def test_a_refused_group_keeps_no_defaults_of_the_rule_that_refused_it():
+    group = {"params": parameters(shapes=[(3,)])}
+    with pytest.raises(ValueError, match="Muon needs two axes"):
+        Muon([group])
+    group["rule"] = "AdamW"
+    assert Muon([group]).param_groups[0]["weight_decay"] == 0.01
 
 
 def test_an_unknown_rule_is_refused_and_adds_no_group():
