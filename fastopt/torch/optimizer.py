@@ -22,7 +22,6 @@ from fastopt.optim.groups import (
     rule_of,
 )
 from fastopt.optim.settings import Settings
-from fastopt.rules import AdamW
 from fastopt.rules.base import Rule
 from fastopt.system.interrupts import uninterrupted
 
@@ -121,7 +120,8 @@ class Optimizer(torch.optim.Optimizer):
         if given is None:  # not one of the classes that stand for torch's
             unused |= {name: x for name, x in _SWITCHES.items() if name not in options}
         else:
-            torchs = {*inspect.signature(namesake_of(type(rule))).parameters, *self._fixed_options}
+            arguments = inspect.signature(namesake_of(type(rule))).parameters
+            torchs = {*arguments, *state_dicts.fixed_options(rule)}
             ours = {**_SWITCHES, **type(rule)().hyperparameters}
             unused |= {name: x for name, x in ours.items() if name not in torchs}
         return {
@@ -129,11 +129,6 @@ class Optimizer(torch.optim.Optimizer):
             for name, value in defaults.items()
             if name not in unused or is_mutable(value) or value != unused[name]
         }
-
-    @property
-    def _fixed_options(self) -> list[str]:
-        """Those that torch keeps in a group, but lets neither a caller nor a load set."""
-        return ["decoupled_weight_decay"] if type(self._rule) is AdamW else []
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -310,7 +305,7 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast all state to the weights' dtype, so it gets to see none.
         def set_state_aside(_: Any, saved: StateDict) -> StateDict:
-            fixed = [*_SWITCHES, *self._fixed_options]
+            fixed = list(_SWITCHES)
             live = self._engine.resident(self.param_groups, self.state)
             groups, loaded = state_dicts.take_in(saved, *live, self._rule, self._settings, fixed)
             state.update(loaded)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import StateDict
 
 from fastopt.optim.groups import GroupOptions, parse_group, plain, rule_of
 from fastopt.optim.settings import Settings
-from fastopt.rules import BUILTIN, Rule
+from fastopt.rules import BUILTIN, AdamW, Rule
 from fastopt.state.averages import TRAIN_WEIGHTS
 from fastopt.state.layout import FACTORS, FROM_WEIGHTS
 
@@ -113,6 +113,11 @@ def _train_weights(saved: Any, param: Tensor, label: str) -> Tensor:
     return torch.empty_like(param).copy_(saved.detach())
 
 
+def fixed_options(rule: Rule) -> list[str]:
+    """Those that torch keeps in a group, but lets neither a caller nor a load set."""
+    return ["decoupled_weight_decay"] if type(rule) is AdamW else []
+
+
 def take_in(
     saved: StateDict,
     groups: TorchGroups,
@@ -125,13 +130,12 @@ def take_in(
     sizes = [[len(x["params"]) for x in each] for each in (saved["param_groups"], groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the saved groups have {sizes[0]} parameters, but these {sizes[1]}")
+    loaded = TorchGroups()
     for group, own in zip(saved["param_groups"], groups, strict=True):
-        _refuse_other_rule(group, saved["state"], rule_of(own, rule))
-    fixed = [*fixed, "rule"]
-    loaded = [
-        {**own, **{key: value for key, value in group.items() if key not in fixed}}
-        for group, own in zip(saved["param_groups"], groups, strict=True)
-    ]
+        own_rule = rule_of(own, rule)
+        _refuse_other_rule(group, saved["state"], own_rule)
+        kept = {*fixed, *fixed_options(own_rule), "rule"}
+        loaded.append(own | {key: value for key, value in group.items() if key not in kept})
     for each, group in zip(loaded, saved["param_groups"], strict=True):
         check_group(each, settings)
         if group.get(modes.TRAIN_MODE, True):

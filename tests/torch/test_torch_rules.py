@@ -288,6 +288,15 @@ def test_a_refused_group_keeps_no_defaults_of_the_rule_that_refused_it():
     assert Muon([group]).param_groups[0]["weight_decay"] == 0.01
 
 
+def test_a_load_fixes_the_form_of_decay_only_in_adamws_groups():
+    opt = AdamW([{"params": parameters(), "rule": x} for x in ("Adam", "AdamW")])
+    saved = opt.state_dict()
+    for group, decoupled in zip(saved["param_groups"], (True, False), strict=True):
+        group["decoupled_weight_decay"] = decoupled
+    opt.load_state_dict(saved)
+    assert [group["decoupled_weight_decay"] for group in opt.param_groups] == [True, True]
+
+
 def test_an_unknown_rule_is_refused_and_adds_no_group():
     opt = mixed()
     with pytest.raises(ValueError, match="rule"):
