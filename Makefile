@@ -39,6 +39,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
 	$(BIN)/python -m bench.torch_loop
 	$(BIN)/python -m bench.muon
 	$(BIN)/python -m bench.owned_state
+	$(BIN)/python -m bench.rules
 
 gpu: $(VENV)/installed-gpu
 	$(BIN)/pytest -m gpu

@@ -14,9 +14,11 @@ static inline __attribute__((always_inline)) void touch(arrays x, int64_t at, in
     uint32_t total = 0;
 #pragma GCC ivdep
     for (int64_t i = at; i < end; i++) {
-        uint32_t sum = 0;
+        /* All loads come first: one that follows a store to the same place in a page must wait. */
+        uint32_t sum = 0, old[4];
         for (int a = 0; a < reads; a++) sum += x.read[a][i];
-        for (int a = 0; a < writes; a++) x.written[a][i] += sum;
+        for (int a = 0; a < writes; a++) old[a] = x.written[a][i];
+        for (int a = 0; a < writes; a++) x.written[a][i] = old[a] + sum;
         if (!writes) total += sum;
     }
     sink = total;

@@ -1,8 +1,10 @@
 """Other libraries' ways of doing the same work."""
 
-import importlib.util
 import sys
 from functools import partial
+from importlib import import_module
+from importlib.metadata import distribution
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -54,11 +56,11 @@ def torch_optim(work: Work, compiled: bool = False, **flavour: bool) -> Contende
 
 
 def _timm(module: str) -> Any:
-    """Importing all of timm would need torchvision."""
-    (root,) = importlib.util.find_spec("timm").submodule_search_locations
-    for name, path in (("timm", root), ("timm.optim", f"{root}/optim")):
-        sys.modules.setdefault(name, ModuleType(name)).__path__ = [path]
-    return importlib.import_module(f"timm.optim.{module}")
+    """One file of timm's, whose package would import torchvision."""
+    root = Path(distribution("timm").locate_file("timm"))
+    for name, path in (("timm", root), ("timm.optim", root / "optim")):
+        sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(path)]
+    return import_module(f"timm.optim.{module}")
 
 
 def torch_library(work: Work, compiled: bool = False, **flavour: bool) -> Contender:

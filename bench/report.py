@@ -50,9 +50,9 @@ def row(result: dict) -> list[str]:
     ]
 
 
-def table(results: dict) -> str:
+def table(results: dict, benchmarks: list[dict]) -> str:
     head = ["#", "Case", "Median", "p99", "Fastest peer", "Ratio", "Target", "Of the floor"]
-    rows = [head, ["---"] * len(head), *map(row, results["benchmarks"])]
+    rows = [head, ["---"] * len(head), *map(row, benchmarks)]
     processor = results["machine_info"]["cpu"]["brand_raw"]
     machine = f"{processor}, {threads.limit} threads, {backends.load('c').describe()}"
     versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
@@ -92,12 +92,15 @@ def main() -> None:
     parser.add_argument("--docs", action="store_true")
     arguments = parser.parse_args()
     results = json.loads(arguments.results.read_text())
-    text = table(results)
-    print(text)
-    if arguments.docs:
-        page = DOCS / "performance.md"
-        between_marks = r"(?s)(?<=<!-- table -->\n).*(?=<!-- end of table -->)"
-        page.write_text(re.sub(between_marks, f"\n{text}\n", page.read_text()))
+    page, every = DOCS / "performance.md", results["benchmarks"]
+    # Each table is rewritten only by a run that has some of its cases.
+    for mark, numbers in {"table": range(17), "table of rules": range(17, 20)}.items():
+        if benchmarks := [x for x in every if x["extra_info"]["number"] in numbers]:
+            print(text := table(results, benchmarks))
+            between_marks = rf"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- end of {mark} -->)"
+            if arguments.docs:
+                page.write_text(re.sub(between_marks, f"\n{text}\n", page.read_text()))
+    if arguments.docs and any(x["extra_info"]["size"] for x in every):
         chart(results, DOCS / "performance.png")
 
 

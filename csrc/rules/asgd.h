@@ -20,7 +20,7 @@ static void asgd_carry(const fastopt_rule *r, fastopt_clock *clock) {
 static const rule_traits asgd_traits = {
     .name = "ASGD",
     .hyperparameters = asgd_table,
-    .states = {{.is_signed = true, .min_bytes = 4}},
+    .states = {{.is_signed = true, .starts_as_weights = true}},
     .state_count = 1,
     .returns_weight = true,
     .needs_dense = true,

@@ -389,7 +389,7 @@ class ASGD(Rule):
         return self._copy_with(carried={**self.carried, "eta": rate})
 
     def declare_states(self) -> tuple[State, ...]:
-        return (State("ax", signed=True, min_bytes=4),)
+        return (State("ax", signed=True, initial="weights"),)
 
     @property
     def averaging(self) -> tuple[str, float]:

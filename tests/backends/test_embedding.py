@@ -73,7 +73,7 @@ def test_nothing_that_prints_exits_or_aborts_is_linked(prefix):
     """It also holds allocation to the calls that tests/c/hooks.c counts."""
     allowed = re.compile(
         r"mem(cpy|move|set|cmp)|bcmp|strcmp|malloc|calloc|aligned_alloc|free"
-        r"|sqrtf?|ldexp|fm(a|in|ax)|clock_gettime|getpid|sched_yield|sig(fill|del)set|pthread_\w+"
+        r"|sqrtf?|ldexp|frexp|ceil|fm(a|in|ax)|clock_gettime|getpid|sched_yield|sig(fill|del)set|pthread_\w+"
         r"|_ITM_\w+|__(cxa_finalize|gmon_start__|stack_chk_\w+|mem\w+_chk|getauxval)"  # toolchain
     )
     imported = symbols("--dynamic", "--undefined-only", prefix / "lib/libfastopt.so")

@@ -147,3 +147,13 @@ def test_centered_variance_never_goes_negative(backend):
     for _ in range(60):
         opt.step(grad)
     assert np.isfinite(weights).all()
+
+
+@pytest.mark.parametrize("name", ["ASGD", "ScheduleFreeAdamW"])
+def test_a_weight_that_the_first_step_holds_is_its_own_average(name, backend):
+    weights = np.ones(2, np.float32)
+    opt = getattr(fastopt, name)(weights, backend=backend)
+    with pytest.raises(NonFiniteGradientError):
+        opt.step(np.float32([np.nan, 1]))
+    with opt.averaged():
+        assert weights[0] == 1 > weights[1]
