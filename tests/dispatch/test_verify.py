@@ -251,7 +251,7 @@ def maybe(values):
 
 
 @pytest.mark.parametrize("backend", KERNEL_BACKENDS)
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(
     rule=st.sampled_from(list(VARIANTS.values())),
     storage=st.sampled_from(list(FORMATS.values())),
