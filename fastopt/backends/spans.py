@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
-import ml_dtypes
 import numpy as np
 
 from fastopt.arrays.memory import Array
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
+from fastopt.formats.rounding import grid_of
 from fastopt.rules import Rule
 from fastopt.rules.base import MAX_SLOTS
 from fastopt.rules.options import ranges_of
@@ -52,7 +52,7 @@ def places(rule: Rule) -> dict[str, str | int]:
     return _places.setdefault(type(rule), found)
 
 
-def ends_of(rule: Rule) -> tuple[float, float]:
+def _ends_of(rule: Rule) -> tuple[float, float]:
     low, high = rule.bounds or (None, None)
     return -np.inf if low is None else low, np.inf if high is None else high
 
@@ -83,7 +83,7 @@ class Group:
                 choices = ranges_of(rule.__dataclass_fields__[name])[0].choices
                 values[place] = choices.index(value) if choices else 0
         slots = [values.pop(slot, 0) for slot in range(MAX_SLOTS)]
-        self.record[0] = (*values.values(), slots, ends_of(rule) if rule.bounds else (0, 0))
+        self.record[0] = (*values.values(), slots, _ends_of(rule) if rule.bounds else (0, 0))
         self.set_lr(0.0 if callable(rule.lr) else rule.lr)
 
     def set_lr(self, lr: float) -> None:
@@ -175,12 +175,6 @@ class Form(NamedTuple):
         stored = self.weights, *(dtype for dtype, _ in self.states)
         limit = 2.0**1023 if all(dtype == FLOAT64 for dtype in stored) else 2.0**127
         return limit, *grid_of(self.weights)
-
-
-def grid_of(dtype: np.dtype) -> tuple[float, float]:
-    """The gaps between a type's values: in those of float64, and the smallest that is kept."""
-    limits, wide = ml_dtypes.finfo(dtype), np.finfo(wide_dtype(dtype))
-    return 2.0 ** (52 - limits.nmant), max(float(limits.smallest_subnormal), float(wide.tiny))
 
 
 class Extras(NamedTuple):

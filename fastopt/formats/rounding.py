@@ -1,10 +1,20 @@
 """Rounding float64 values to a narrow format, and the noise that makes it stochastic."""
 
+import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from .dtypes import BFLOAT16, FLOAT16, INT8_CODES, NOISE_MIXER, NOISE_SHUFFLER, NOISE_STRIDE
+from .dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    INT8_CODES,
+    NOISE_MIXER,
+    NOISE_SHUFFLER,
+    NOISE_STRIDE,
+    wide_dtype,
+)
 
 FLOAT16_MAX = 65504.0
 _PRECISION = {FLOAT16: (10, -14), BFLOAT16: (7, -126), INT8_CODES: (3, -126)}
@@ -59,3 +69,22 @@ def noise(
     if slot is None:
         bits = (bits ^ bits >> 15) * np.uint32(NOISE_MIXER)
     return bits / 2.0**32
+
+
+def grid_of(dtype: np.dtype) -> tuple[float, float]:
+    """The gaps between a type's values: in those of float64, and the smallest that is kept."""
+    limits, wide = ml_dtypes.finfo(dtype), np.finfo(wide_dtype(dtype))
+    return 2.0 ** (52 - limits.nmant), max(float(limits.smallest_subnormal), float(wide.tiny))
+
+
+def inwards(bounds: tuple[float | None, float | None], dtype: np.dtype) -> tuple[float, float]:
+    """The ends as values of a type, so that rounding to that type cannot cross them."""
+    (low, high), (coarseness, finest) = bounds, grid_of(dtype)
+
+    def rounded_up(x: float) -> float:
+        gap = max(math.ulp(x) * coarseness, finest)
+        return math.ceil(x / gap) * gap
+
+    return -math.inf if low is None else rounded_up(low), math.inf if high is None else -rounded_up(
+        -high
+    )

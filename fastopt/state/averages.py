@@ -9,7 +9,7 @@ from fastopt.arrays.layout import cuts, memory_order, zeros_in
 from fastopt.arrays.memory import Array, assign, memory_of
 from fastopt.formats import low_bits
 from fastopt.formats.dtypes import FLOAT64
-from fastopt.formats.rounding import saturate
+from fastopt.formats.rounding import inwards, saturate
 
 from .declaration import Stateful
 
@@ -48,22 +48,13 @@ def _overwritten(weights: Array, state: Mapping[str, Array]) -> dict[str, Array]
     return {TRAIN_WEIGHTS: weights} | {key: state[key] for key in ("low_bits",) if key in state}
 
 
-def _rounded_inwards(bound: float | None, dtype: np.dtype, outwards: float) -> float:
-    """A bound as a value of the weights' type, so that rounding a weight cannot cross it."""
-    if bound is None:
-        return outwards
-    nearest = np.array(bound).astype(dtype)
-    is_outside = (float(nearest) - bound) * outwards > 0
-    return float(np.nextafter(nearest, np.array(-outwards, dtype)) if is_outside else nearest)
-
-
 @np.errstate(all="ignore")
 def put_average(weights: Array, state: Mapping[str, Array], average: Average, bounds: Any) -> None:
     """Overwrite the weights and their low bits, in pieces, so that no temporary is large."""
     (source, share), memory, dtype = average, memory_of(weights), weights.dtype
     if share == 1 and not bounds and source.dtype == dtype:
         return assign(weights, source)
-    low, high = map(_rounded_inwards, bounds or (None, None), (dtype, dtype), (-np.inf, np.inf))
+    low, high = inwards(bounds or (None, None), dtype)
     order, bits = memory_order(weights), state.get("low_bits")
     weights, source = weights.transpose(order), source.transpose(order)
     bits = None if bits is None else bits.transpose(order)

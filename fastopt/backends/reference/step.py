@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastopt.backends.spans import Extras, Span, ends_of, grid_of
+from fastopt.backends.spans import Extras, Span
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
+from fastopt.formats.rounding import inwards
 
 from .pieces import Piece, Pieces, Values
 from .rules import Step, clamp, descent
@@ -58,18 +59,6 @@ def _overflowing(x: Any, dtype: np.dtype) -> Any:
     """NaN wherever the kernels' arithmetic could not hold x."""
     beyond = np.abs(np.asarray(x)) > np.finfo(dtype).max
     return x + np.where(beyond, np.nan, 0) if beyond.any() else x
-
-
-def _bounds(span: Span) -> tuple[float, float]:
-    """Moved inwards to values of the weights' type."""
-    coarseness, finest = grid_of(span.weights.dtype)
-
-    def rounded_up(x: float) -> float:
-        gap = max(math.ulp(x) * coarseness, finest)
-        return math.ceil(x / gap) * gap if math.isfinite(x) else x
-
-    low, high = ends_of(span.rule)
-    return rounded_up(low), -rounded_up(-high)
 
 
 class Moment(NamedTuple):
@@ -124,7 +113,7 @@ def advance(
     state = {declared.name: old[declared.name] for declared in rule.states}
     carried = dict(zip(rule.carried, now.carried, strict=False) if now.t > 1 else rule.carried)
     seen, tiny = decayed if rule.returns_weight else weights, 2 / value_limit(span)
-    bounds = _bounds(span) if rule.bounds else None
+    bounds = inwards(rule.bounds, span.weights.dtype) if rule.bounds else None
     x = Step(seen, g, g2, state, now.t, lr, carried, tiny, bounds, now.totals)
     moved = descent(rule, x) if rule.returns_weight else decayed - descent(rule, x)
     x.measured = [value + poison for value in x.measured]
