@@ -10,7 +10,7 @@ from fastopt.rules import Rule
 
 from .compiler import kernel
 from .element import NO_TOTALS, SHARED, Element, average, condition, element_of, needs_conditioning
-from .native import add_in_any_order, inlined, pointer
+from .native import add_in_any_order, disguised, inlined, pointer
 from .primitives import head, like, record, select
 from .records import CONSTANTS_AT, FRAME, JOB, ROW_STATE_AT, SPAN, STAGES, STATE, STREAM
 
@@ -72,7 +72,7 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
             for slot in range(MAX_STATES):
                 if row_slots >> slot & 1:
                     _state_values(frame, slot, real)[0] = new_row[slot]
-        any_held = False
+        any_held, nothing = False, frame & 63  # frames start at cache lines
         for i in range(n):
             g = condition(k, grads[i], weights[i], clips, decays) if conditions else grads[i]
             g2 = row_mean if by_row else window[i] if in_scratch else g * g
@@ -82,7 +82,7 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
                 s2[i] if has2 else row[2],
                 s3[i] if has3 else row[3],
             )
-            weights[i], new, held = update(k, weights[i], g, g2, old)
+            weights[i], new, held = update(k, disguised(weights[i], nothing), g, g2, old)
             any_held |= held
             if has0:
                 s0[i] = new[0]

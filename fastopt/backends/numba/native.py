@@ -60,6 +60,18 @@ def add_in_any_order(total: float, term: float) -> Any:
     """Lets a sum be vectorised. Its order is then fixed by the compiler, not by the threads."""
 
 
+def _emit_disguise(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    bits = ir.IntType(signature.return_type.bitwidth)
+    disguised = builder.or_(builder.bitcast(args[0], bits), builder.trunc(args[1], bits))
+    return builder.bitcast(disguised, args[0].type)
+
+
+@primitive(lambda x, zero: x, _emit_disguise)
+def disguised(x: float, zero: int) -> Any:
+    """x, by way of a `zero` that the compiler cannot see. Where a loop may store back what it has
+    loaded, LLVM otherwise picks a masked store, which AMD's AVX2 takes twenty cycles for."""
+
+
 @_instruction(lambda address, a, b=0, c=0, d=0, e=0, f=0: types.int64)
 def call(builder: Any, address: Any, *arguments: Any) -> Any:
     function = ir.FunctionType(WORD, [WORD] * len(arguments))
