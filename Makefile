@@ -15,7 +15,7 @@ test: $(VENV)/installed-oracles
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/installed-deepspeed
-	$(BIN)/pytest -m "slow and not gpu"
+	$(BIN)/pytest -m "slow and not gpu" --numprocesses=2 --dist=loadfile
 
 # Also needs clang, qemu-user and an AArch64 cross compiler: .ci/run names the Debian packages.
 test-c: $(VENV)/installed-test

@@ -14,12 +14,13 @@ from fastopt.errors import BackendUnavailableError
 
 CAPABILITY, THREADS = (9, 0), 256
 
-# Every rule and every format once. The slow run pairs them all.
+# Every rule and every format once. The slow run has more pairs, and a GPU's run has all.
 RULES = {**PLAIN, "SGD": VARIANTS["SGD-momentum"], "AdaDec": VARIANTS["AdaDec-window"], **OWN_RULES}
 PAIRS = {f"{a}-{b}": (RULES[a], FORMATS[b]) for a, b in zip(RULES, cycle(FORMATS), strict=False)}
-ALL_PAIRS = {
+NARROW = "float16", "float64-int8-state", "compact"
+MORE_PAIRS = {
     **{f"{a}-{b}": (VARIANTS[a], FORMATS[b]) for a in VARIANTS for b in ("float32", "float64")},
-    **{f"{a}-{b}": (STATEFUL[a], FORMATS[b]) for a in STATEFUL for b in FORMATS},
+    **{f"{a}-{b}": (STATEFUL[a], FORMATS[b]) for a in STATEFUL for b in NARROW},
 }
 
 
@@ -70,8 +71,8 @@ def test_every_rule_and_format_compiles_without_stray_float64(pair):
 
 
 @pytest.mark.slow
-@each("pair", ALL_PAIRS)
-def test_every_pairing_compiles_without_stray_float64(pair):
+@each("pair", MORE_PAIRS)
+def test_every_variant_compiles_without_stray_float64(pair):
     check_update(*pair)
 
 
