@@ -44,6 +44,6 @@ INLINE vec rprop_step(rprop_constants k, element *e) {
     vec size = choose((bitvec)(e->state[1] == 0), splat(k.first), e->state[1]);
     size *= choose(kept, splat(k.grow), choose(turned, splat(k.shrink), splat(1)));
     size = e->state[1] = minimum(splat(k.largest), maximum(splat(k.smallest), size));
-    vec g = e->state[0] = choose(turned, e->g - e->g, e->g);
+    vec g = e->state[0] = e->g - choose(turned, e->g, splat(0)); /* which flushes a subnormal */
     return size * sign(g);
 }

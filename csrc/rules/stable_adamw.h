@@ -24,6 +24,7 @@ static const rule_traits stable_adamw_traits = {
     .hyperparameters = stable_adamw_table,
     .states = {{.is_signed = true}, {.is_signed = false}},
     .state_count = 2,
+    .returns_weight = true,
     .own_decay = OWN_DECOUPLED,
     .measures = 1,
     .tensor_factor = stable_adamw_rate,
@@ -41,7 +42,7 @@ static stable_adamw_constants stable_adamw_prepare(const fastopt_rule *r, fastop
 }
 
 INLINE vec stable_adamw_step(stable_adamw_constants k, element *e) {
-    vec direction = adam_step(k.adam, e) + k.decay * e->weight;
+    vec direction = adam_step(k.adam, e);
     e->measured[0] = k.root_bias * (e->g / root_at_least(e->state[1], k.adam.eps));
-    return e->factor * direction;
+    return e->weight * (1 - e->factor * k.decay) - e->factor * direction;
 }

@@ -559,6 +559,7 @@ class StableAdamW(_TwoMoments):
     decoupled_weight_decay: bool = field(default=True, kw_only=True)
 
     kind = 18
+    returns_weight = True
     own_decay = "decoupled"
     sums_tensor = True
     needs_dense = _NORMS

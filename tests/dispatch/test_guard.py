@@ -1,5 +1,7 @@
 """Bad gradients never reach weights or state, and good ones never make bad weights."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from table import FORMATS, PLAIN, STATEFUL, bits, each, each_backend, normal, train
@@ -118,6 +120,16 @@ def test_an_infinite_mask_is_no_bad_gradient(ema_decay, backend):
     for _ in range(2):
         opt.step(np.float32([0, 1]))
     assert weights[0] == opt.ema[0] == -np.inf
+
+
+@each("rule", PLAIN)
+def test_no_rule_turns_an_infinite_mask_into_nan(rule, backend):
+    weights = np.float32([[-np.inf, 1]])
+    opt = fastopt.Optimizer(weights, rule, backend=backend, check="full")
+    for _ in range(2):
+        with contextlib.suppress(NonFiniteGradientError):
+            opt.step(np.float32([[0, 1]]))
+    assert weights[0, 0] == -np.inf and np.isfinite(weights[0, 1])
 
 
 def test_l2_decay_makes_a_masks_gradient_bad(backend):

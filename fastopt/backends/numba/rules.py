@@ -246,7 +246,8 @@ def stable_adamw(
     v_hat, lost = corrected(v, beta2, t)
     scale = sqrt(restored(v_hat, eps, lost))
     lr = o.lr / max(1, norm(g / max(scale, eps)) / sqrt(size))
-    return lr * (m / (scale + eps) / (1 - beta1**t) + own_decoupled_decay(o) * w), m, v
+    step = lr / (1 - beta1**t) * (m / (scale + eps))
+    return w * (1 - lr * own_decoupled_decay(o)) - step, m, v
 
 
 @formula(rules.Adafactor)

@@ -280,7 +280,7 @@ def _stable_adamw(rule: rules.StableAdamW, x: Step) -> Any:
     m_hat, v_hat, lost = _moments(rule, x)
     divisor = x.root(v_hat, rule.eps, lost, plus_eps=False)
     lr = x.lr / max(1, x.rms(x.g / np.maximum(divisor, rule.eps)))
-    return x.factor(lr) * (m_hat / x.root(v_hat, rule.eps, lost) + _own_decay(rule) * x.weights)
+    return x.weights * (1 - lr * _own_decay(rule)) - lr * m_hat / x.root(v_hat, rule.eps, lost)
 
 
 def factoring(rule: Any, t: float, smallest: float) -> tuple[float, float]:
