@@ -93,7 +93,7 @@ typedef struct {
 
 static tethered_constants tethered_prepare(const fastopt_rule *r, fastopt_clock clock,
                                            double tiny) {
-    return (tethered_constants){adam_prepare(r, clock, tiny), (real)(r->lr * r->slots[0]),
+    return (tethered_constants){adam_at_rate(r->lr, r, clock, tiny), (real)(r->lr * r->slots[0]),
                                 (real)r->slots[1], r->slots[2] != 0};
 }
 
