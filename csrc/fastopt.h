@@ -40,6 +40,7 @@ extern "C" {
 #define FASTOPT_BLOCK 128       /* elements that share one scale in int8 state */
 #define FASTOPT_MAX_WINDOW 1024 /* AdaDec */
 #define FASTOPT_MAX_THREADS 256
+#define FASTOPT_LARGE_BATCH 128 /* see fastopt_options.multiply */
 
 typedef enum fastopt_status {
     FASTOPT_OK,
@@ -59,7 +60,8 @@ typedef enum fastopt_status {
     FASTOPT_RESERVED_FIELD,
     FASTOPT_UNKNOWN_ISA,
     FASTOPT_OUT_OF_MEMORY,
-    FASTOPT_SHARED_ARRAY
+    FASTOPT_SHARED_ARRAY,
+    FASTOPT_BAD_OFFSETS
 } fastopt_status;
 
 enum fastopt_dtype {
@@ -150,10 +152,28 @@ typedef struct fastopt_param {
 
     /* Sparse gradients: `grad` holds row_count rows of row_width elements, for the rows that `rows`
      * names in any order. Duplicates are summed first, in order. Other rows keep their bits.
-     * Set `sparse` with them; without it, `rows` and `row_count` must be zero. */
+     * Set `sparse` with them; without it, `rows` must be NULL. */
     const int64_t *rows;
     int64_t row_count; /* below 2^31 */
     int64_t row_width; /* also needed by a rule that has state for each row */
+
+    /* Bags, with `rows`: `grad` holds bag_count rows, and rows[offsets[b]] up to, but not
+     * including, rows[offsets[b + 1]] all get row b. Offsets start at 0, never fall, and end at
+     * row_count. */
+    const int64_t *offsets;
+    int64_t bag_count;
+    const void
+        *row_weights; /* optional, a factor for each of `rows`: double if grad is, or float */
+
+    /* With `sparse`, in the place of `rows`: `grad` is dense, and this has a byte for each of its
+     * rows, of which there are below 2^31. Those whose byte is zero are neither read nor updated.
+     */
+    const uint8_t *mask;
+
+    /* An outer product, without `sparse`: the gradient is the transpose of `left` times `grad`.
+     * Both have grad_dtype and row_count rows, one for each sample. Those of `grad` have row_width
+     * elements, and those of `left` have size / row_width. zero_grads leaves both alone. */
+    const void *left;
 
     /* Adafactor, on two axes or more: how many matrices there are, and the rows and the columns of
      * each. Their product is `size`. All zero for a vector. */
@@ -193,6 +213,16 @@ typedef struct fastopt_storage {
 typedef void (*fastopt_work)(void *job, int32_t index);
 typedef void (*fastopt_parallel_for)(void *context, fastopt_work work, void *job, int32_t count);
 
+/* Sets out[i * stride + j] to the sum over b < batch of left[b * left_stride + i] times
+ * right[b * stride + j], for i < rows and j < columns, in float32 or float64: BLAS's gemm, with its
+ * first matrix transposed. Several threads call it at once, so it should start none itself. */
+typedef struct fastopt_product {
+    const void *left, *right;
+    void *out;
+    int64_t rows, columns, batch, left_stride, stride, dtype;
+} fastopt_product;
+typedef void (*fastopt_multiply)(const fastopt_product *product);
+
 /* LAMB, LARS, StableAdamW and Adafactor sum over each tensor before they update it. Where a tensor
  * is cut into shards, call fastopt_step once for each phase, and in between replace each shard's
  * partial sums by their total over the shards. The rest of `sums` is scratch. */
@@ -223,6 +253,10 @@ typedef struct fastopt_options {
     bool skip_nonfinite; /* read all gradients first, and drop the whole step if one is bad */
     bool zero_grads;
     uint8_t phase; /* enum fastopt_phase */
+
+    /* Optional: takes the outer products of FASTOPT_LARGE_BATCH samples or more, whose bits are
+     * then its own. */
+    fastopt_multiply multiply;
     uint64_t reserved[4];
 } fastopt_options;
 
@@ -273,7 +307,7 @@ FASTOPT_API fastopt_status fastopt_step(const fastopt_param *params, int64_t cou
                                         const fastopt_options *options, fastopt_result *result);
 
 /* The squared L2 norm of the gradients as they are stored, before any grad_scale. Reads only the
- * fields that describe gradients, and the thread fields of `options`. */
+ * fields that describe gradients, and the thread fields and `multiply` of `options`. */
 FASTOPT_API fastopt_status fastopt_squared_norm(const fastopt_param *params, int64_t count,
                                                 const fastopt_options *options, double *total);
 

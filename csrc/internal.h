@@ -21,6 +21,7 @@
 enum { NORM_CHUNK = 2048 };
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 INLINE size_t dtype_size(int dtype) {
@@ -73,6 +74,11 @@ INLINE rule_needs needs_for_shape(rule_needs needs, const fastopt_param *p) {
     return needs;
 }
 
+/* Then `grad` has no elements, and may point anywhere. */
+INLINE bool has_no_values(const fastopt_param *p) {
+    return (p->sparse || p->left) && !p->mask && (p->offsets ? p->bag_count : p->row_count) == 0;
+}
+
 INLINE bool has_bounds(const fastopt_rule *rule) { return rule->bounds[0] < rule->bounds[1]; }
 
 INLINE bool walks_rows(rule_needs needs) { return needs.reductions & ROW_MEAN; }
@@ -85,20 +91,34 @@ INLINE size_t min_bytes_of(const state_array *state, rule_needs needs) {
     return rules_out_int8 && declared < 2 ? 2 : declared;
 }
 
-/* A sparse gradient's distinct rows. Both arrays hold positions in `rows`. */
+/* A sparse gradient's distinct rows, as positions in `rows` or in `mask`. */
 typedef struct {
     int64_t count;
     int32_t *first; /* each distinct row's first position, ascending */
-    int32_t *next;  /* by position: where the same row comes again, or 0 */
+    int32_t *next;  /* by position: where the same row comes again, or 0. NULL under a mask. */
+    int32_t *bag;   /* by position; NULL with no bags */
 } distinct_rows;
 
 /* Part of a parameter: elements; or rows, where the gradient is sparse or the rule walks rows; or
  * bands, in the pass that sums columns. */
 typedef struct {
-    const fastopt_param *param;
-    const distinct_rows *rows; /* NULL when dense */
+    const fastopt_param *param; /* for an outer product, a copy whose `grad` is multiplied out */
+    int64_t index;              /* among the call's parameters */
+    const distinct_rows *rows;  /* NULL when dense */
     int64_t begin, end;
 } slice;
+
+/* Some rows and columns of an outer product, and where the first of those elements goes. */
+typedef struct {
+    int64_t row, rows, column, columns;
+    void *out;
+} rectangle;
+
+/* Kernels multiply whole strips of columns, so they may write this far outside a rectangle's row.
+ */
+enum { WIDEST_STRIP = 32 };
+
+INLINE int64_t height_of(const fastopt_param *p) { return p->size / p->row_width; }
 
 /* What one step does to every gradient. */
 typedef struct {
@@ -142,6 +162,11 @@ typedef struct {
     void (*advance_factors)(const fastopt_param *param);
     void (*sum_chunks)(const slice *slice, const step_extras *extras, preparation_cache *cache);
     void (*widen_weights)(const fastopt_param *param, void *copy);
+    /* For outer products: see loop/products.h. */
+    void (*pack_factors)(const fastopt_param *param, void *packed);
+    void (*multiply)(const fastopt_param *param, const void *packed, rectangle part);
+    void (*sum_gram)(const void *factor, int dtype, int64_t batch, int64_t length, void *gram,
+                     void *scratch);
     const rule_traits *const *rules; /* by kind */
     int rule_count;
 } kernel_set;
@@ -167,7 +192,3 @@ fastopt_status fastopt_check_params(const fastopt_param *params, int64_t count,
 /* sharing.c: a parameter that repeats an array or a clock, or -1. Expects valid parameters. */
 int64_t fastopt_find_shared_array(const fastopt_param *params, int64_t count,
                                   const fastopt_options *options);
-
-/* rows.c: one entry per parameter in one block to free(), or NULL when no gradient is sparse. */
-fastopt_status fastopt_find_distinct_rows(const fastopt_param *params, int64_t count,
-                                          distinct_rows **rows);

@@ -3,14 +3,14 @@
 
 #include <stdatomic.h>
 
-#include "internal.h"
+#include "sources.h"
 
 enum { MAX_TASKS = 256 };
 
 typedef struct {
     const fastopt_param *params;
     int64_t count;
-    const distinct_rows *rows; /* by parameter; NULL if none is sparse */
+    const gradient_source *sources; /* by parameter; NULL if all gradients are dense */
     const fastopt_options *options;
     int reductions; /* those of all the parameters' rules */
 } call;

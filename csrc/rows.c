@@ -1,9 +1,5 @@
-/* Finds the duplicates among sparse rows, in time and memory that follow their number. */
-#include <stdlib.h>
-
-#include "internal.h"
-
-static bool has_rows(const fastopt_param *p) { return p->grad && p->sparse && p->size > 0; }
+/* Lists a sparse gradient's distinct rows, in time and memory that follow their number. */
+#include "sources.h"
 
 /* A hash table this empty rarely probes twice, which keeps its branches predictable. */
 static int table_bits(int64_t rows) { return 66 - __builtin_clzll((uint64_t)rows | 1); }
@@ -25,29 +21,32 @@ static void chain_duplicates(const fastopt_param *p, distinct_rows *found, int32
     }
 }
 
-fastopt_status fastopt_find_distinct_rows(const fastopt_param *params, int64_t count,
-                                          distinct_rows **rows) {
-    int64_t total = 0, most = -1;
-    for (int64_t i = 0; i < count; i++) {
-        const fastopt_param *p = &params[i];
-        if (!has_rows(p)) continue;
-        total += p->row_count;
-        if (p->row_count > most) most = p->row_count;
-    }
-    *rows = NULL;
-    if (most < 0) return FASTOPT_OK;
+static void number_bags(const fastopt_param *p, int32_t *bag) {
+    for (int32_t b = 0; b < p->bag_count; b++)
+        for (int64_t position = p->offsets[b]; position < p->offsets[b + 1]; position++)
+            bag[position] = b;
+}
 
-    size_t slots = (size_t)1 << table_bits(most);
-    distinct_rows *found =
-        malloc((size_t)count * sizeof *found + (slots + 2 * (size_t)total) * sizeof(int32_t));
-    if (!found) return FASTOPT_OUT_OF_MEMORY;
-    int32_t *table = (int32_t *)(found + count), *positions = table + slots;
-    for (int64_t i = 0; i < count; i++) {
-        if (!has_rows(&params[i])) continue;
-        found[i] = (distinct_rows){0, positions, positions + params[i].row_count};
-        positions += 2 * params[i].row_count;
-        chain_duplicates(&params[i], &found[i], table);
+/* With no branch, since a mask is hard to predict. */
+static distinct_rows list_mask(const fastopt_param *p, int32_t *first) {
+    int64_t count = 0;
+    for (int32_t row = 0, height = (int32_t)height_of(p); row < height; row++) {
+        first[count] = row;
+        count += p->mask[row] != 0;
     }
-    *rows = found;
-    return FASTOPT_OK;
+    return (distinct_rows){.count = count, .first = first};
+}
+
+source_bytes fastopt_rows_bytes(const fastopt_param *p) {
+    if (p->mask) return (source_bytes){(size_t)height_of(p) * sizeof(int32_t), 0};
+    return (source_bytes){(p->offsets ? 3 : 2) * (size_t)p->row_count * sizeof(int32_t),
+                          sizeof(int32_t) << table_bits(p->row_count)};
+}
+
+distinct_rows fastopt_find_rows(const fastopt_param *p, void *own, void *shared) {
+    if (p->mask) return list_mask(p, own);
+    distinct_rows found = {.first = own, .next = (int32_t *)own + p->row_count};
+    chain_duplicates(p, &found, shared);
+    if (p->offsets) number_bags(p, found.bag = found.next + p->row_count);
+    return found;
 }

@@ -25,7 +25,7 @@ typedef struct {
 INLINE arrays written_by(const fastopt_param *p, bool zero_grads) {
     if (!p->grad) return (arrays){{0}};
     if (p->size == 0) return (arrays){{p->clock}};
-    bool zeroes = zero_grads && !(p->sparse && p->row_count == 0);
+    bool zeroes = zero_grads && !p->left && !has_no_values(p);
     return (arrays){{p->clock, p->weights, p->state[0], p->state[1], p->state[2], p->state[3],
                      p->scales[0], p->scales[1], p->scales[2], p->scales[3], p->history,
                      p->low_bits, p->ema, p->row_var, p->col_var, p->sums, p->copy,

@@ -19,7 +19,7 @@ const char *fastopt_status_message(int32_t status) {
         [FASTOPT_BAD_ALIGNMENT] = "an array is not aligned to its element",
         [FASTOPT_BAD_CLOCK] = "a clock's step, or a number that it carries, is out of range",
         [FASTOPT_BAD_ROW] =
-            "a row index is below zero or past the end, or rows are given without `sparse`",
+            "a row index is out of range, or `sparse`, `rows`, `mask` and `left` disagree",
         [FASTOPT_UNSUPPORTED_WITH_ROWS] =
             "sparse rows do not work with this rule, with int8 state, or with a weight average",
         [FASTOPT_RESERVED_FIELD] =
@@ -27,6 +27,8 @@ const char *fastopt_status_message(int32_t status) {
         [FASTOPT_UNKNOWN_ISA] = "the instruction set is unknown, or this processor lacks it",
         [FASTOPT_OUT_OF_MEMORY] = "out of memory",
         [FASTOPT_SHARED_ARRAY] = "an array or a clock is given twice: each parameter needs its own",
+        [FASTOPT_BAD_OFFSETS] =
+            "the offsets of bags must start at 0, never fall, and end at row_count",
     };
     return status >= 0 && (size_t)status < LENGTH(messages) ? messages[status] : "unknown status";
 }

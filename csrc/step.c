@@ -21,7 +21,19 @@ static square_sum measure(const call *call, float_mode host) {
     square_sum sums[MAX_TASKS] = {{0}}, total = {0};
     fastopt_run_pass(call, NORM_PASS, host, measure_slice, sums);
     for (int task = 0; task < MAX_TASKS; task++) total = add_square_sums(total, sums[task]);
+    for (int64_t i = 0; call->sources && i < call->count; i++) {
+        if (!has_gradient(&call->params[i]) || !call->params[i].left) continue;
+        double known = call->sources[i].product.squared_norm;
+        if (known >= 0) total = add_square_sums(total, (square_sum){known, 0});
+    }
     return total;
+}
+
+static call part_of(const call *whole, int64_t first, int64_t count) {
+    call part = *whole;
+    part.params += first, part.count = count;
+    if (part.sources) part.sources += first;
+    return part;
 }
 
 static double root_of(square_sum x) { return ldexp(sqrt(x.sum), x.exponent / 2); }
@@ -31,7 +43,7 @@ static int64_t find_culprit(const call *whole, float_mode host) {
     int64_t culprit = -1;
     double largest = 0;
     for (int64_t i = 0; i < whole->count; i++) {
-        call one = {whole->params + i, 1, whole->rows ? whole->rows + i : NULL, whole->options, 0};
+        call one = part_of(whole, i, 1);
         double norm = root_of(measure(&one, host));
         if (!isfinite(norm)) return i;
         if (norm > largest) largest = norm, culprit = i;
@@ -46,18 +58,19 @@ static double norm_limit(const call *call) {
     return 0x1p511;
 }
 
-static void zero_gradients(const call *call) {
-    for (int64_t i = 0; i < call->count; i++) {
-        const fastopt_param *p = &call->params[i];
-        if (!p->grad || p->size == 0) continue;
-        int64_t length = p->sparse ? p->row_count * p->row_width : p->size;
-        memset(p->grad, 0, (size_t)length * dtype_size(p->grad_dtype));
-    }
+static void zero_gradient(const fastopt_param *p) {
+    if (!has_gradient(p) || p->left) return;
+    int64_t width = p->row_width, rows = p->offsets ? p->bag_count : p->row_count;
+    size_t size = dtype_size(p->grad_dtype);
+    if (!p->mask) memset(p->grad, 0, (size_t)(p->sparse ? rows * width : p->size) * size);
+    for (int64_t row = 0; p->mask && row < height_of(p); row++)
+        if (p->mask[row])
+            memset(element_at(p->grad, p->grad_dtype, row * width), 0, (size_t)width * size);
 }
 
 /* What the passes of one step share. */
 typedef struct {
-    const call *call;
+    const call *call, *wave;
     float_mode host;
     step_extras extras;
     _Atomic(const fastopt_param *) culprit; /* the first in which the guard held an element back */
@@ -90,7 +103,7 @@ static bool norm_pass(step_context *step) {
         step->result->culprit = find_culprit(call, step->host);
         step->status = FASTOPT_NONFINITE_GRADIENT;
     }
-    if (o->zero_grads) zero_gradients(call);
+    for (int64_t i = 0; o->zero_grads && i < call->count; i++) zero_gradient(&call->params[i]);
     return false;
 }
 
@@ -133,9 +146,8 @@ static void update_slice(void *context, int task, const slice *s, preparation_ca
     (void)task;
     step_context *step = context;
     if (!fastopt_kernels(s->param->weight_dtype)->update(s, &step->extras, cache)) return;
-    const fastopt_param *first = step->culprit;
-    while ((!first || s->param < first) &&
-           !atomic_compare_exchange_weak(&step->culprit, &first, s->param)) {
+    const fastopt_param *first = step->culprit, *own = &step->wave->params[s->index];
+    while ((!first || own < first) && !atomic_compare_exchange_weak(&step->culprit, &first, own)) {
     }
 }
 
@@ -146,16 +158,14 @@ static call wave_from(const call *whole, int64_t first) {
     const fastopt_options *o = whole->options;
     int64_t enough =
         ELEMENTS_PER_THREAD * (int64_t)(o->parallel_for && o->threads ? o->threads : 1);
-    call wave = *whole;
-    wave.params += first;
-    if (wave.rows) wave.rows += first;
-    wave.count = 0;
+    call wave = part_of(whole, first, 0);
     for (int64_t size = 0; size < enough && first + wave.count < whole->count; wave.count++)
         if (wave.params[wave.count].grad) size += wave.params[wave.count].size;
     return wave;
 }
 
 INLINE void run_passes(step_context *step, const call *call) {
+    step->wave = call;
     if (call->reductions & FACTORED && has_phase(call, FASTOPT_SUM_COLUMNS))
         columns_pass(step, call);
     if (call->reductions & TENSOR_NORMS && has_phase(call, FASTOPT_SUM_TENSORS))
@@ -196,6 +206,8 @@ NOINLINE fastopt_status take_step(const call *call, float_mode host, fastopt_res
     else
         run_passes(&step, call);
     if (!has_phase(call, FASTOPT_UPDATE)) return FASTOPT_OK;
+    for (int64_t i = 0; o->zero_grads && call->sources && i < call->count; i++)
+        if (call->params[i].offsets) zero_gradient(&call->params[i]);
     advance_clocks(call);
     result->applied = true;
     if (step.culprit) result->culprit = step.culprit - call->params;
@@ -210,15 +222,19 @@ fastopt_status fastopt_step(const fastopt_param *params, int64_t count,
     *result = (fastopt_result){.grad_norm = -1, .culprit = -1};
 
     float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
-    distinct_rows *rows = NULL;
+    gradient_source *sources = NULL;
     int reductions = 0;
     fastopt_status status = fastopt_check_options(options);
     if (!status)
         status = fastopt_check_params(params, count, options, &result->culprit, &reductions);
-    if (!status) status = fastopt_find_distinct_rows(params, count, &rows);
+    if (!status) {
+        bool measures =
+            (options->max_grad_norm != 0 || options->skip_nonfinite) && !options->squared_norm;
+        status = fastopt_open_sources(params, count, options, measures, &sources);
+    }
     if (!status)
-        status = take_step(&(call){params, count, rows, options, reductions}, host, result);
-    if (rows) free(rows);
+        status = take_step(&(call){params, count, sources, options, reductions}, host, result);
+    if (sources) free(sources);
     swap_float_mode(host);
     return status;
 }
@@ -229,16 +245,16 @@ fastopt_status fastopt_squared_norm(const fastopt_param *params, int64_t count,
     if (!options) options = &default_options;
 
     float_mode host = swap_float_mode(KERNEL_FLOAT_MODE);
-    distinct_rows *rows = NULL;
+    gradient_source *sources = NULL;
     int64_t culprit;
     fastopt_status status = fastopt_check_options(options);
     if (!status) status = fastopt_check_gradients(params, count, &culprit);
-    if (!status) status = fastopt_find_distinct_rows(params, count, &rows);
+    if (!status) status = fastopt_open_sources(params, count, options, true, &sources);
     if (!status) {
-        square_sum squares = measure(&(call){params, count, rows, options, 0}, host);
+        square_sum squares = measure(&(call){params, count, sources, options, 0}, host);
         *total = ldexp(squares.sum, squares.exponent);
     }
-    free(rows);
+    free(sources);
     swap_float_mode(host);
     return status;
 }

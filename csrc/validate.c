@@ -50,12 +50,15 @@ fastopt_status fastopt_check_description(const fastopt_param *p) {
     return check_weights(p, needs_of(fastopt_traits(p->rule->kind), p->rule));
 }
 
+static bool is_count_of_rows(const fastopt_param *p, int64_t count) {
+    return count >= 0 && count <= INT32_MAX && (p->size == 0 || count <= MAX_SIZE / p->row_width);
+}
+
 static fastopt_status check_rows(const fastopt_param *p) {
-    REQUIRE(p->row_count >= 0 && p->row_count <= INT32_MAX, FASTOPT_BAD_SIZE);
+    REQUIRE(is_count_of_rows(p, p->row_count), FASTOPT_BAD_SIZE);
     if (p->row_count == 0) return FASTOPT_OK;
     /* An empty table has either no columns, or no rows to name. */
     if (p->size == 0) return p->row_width == 0 ? FASTOPT_OK : FASTOPT_BAD_ROW;
-    REQUIRE(p->row_count <= MAX_SIZE / p->row_width, FASTOPT_BAD_SIZE);
     REQUIRE(p->rows, FASTOPT_NULL_POINTER);
     REQUIRE(is_aligned(p->rows, sizeof *p->rows), FASTOPT_BAD_ALIGNMENT);
     /* An index outside [0, last] sets the top bit of itself or of its distance from the end. */
@@ -65,12 +68,39 @@ static fastopt_status check_rows(const fastopt_param *p) {
     return outside >> 63 ? FASTOPT_BAD_ROW : FASTOPT_OK;
 }
 
+static fastopt_status check_bags(const fastopt_param *p) {
+    size_t weight_size = p->grad_dtype == FASTOPT_FLOAT64 ? sizeof(double) : sizeof(float);
+    REQUIRE(is_aligned(p->row_weights, weight_size) && is_aligned(p->offsets, sizeof *p->offsets),
+            FASTOPT_BAD_ALIGNMENT);
+    if (!p->offsets) return p->bag_count ? FASTOPT_NULL_POINTER : FASTOPT_OK;
+    REQUIRE(is_count_of_rows(p, p->bag_count), FASTOPT_BAD_SIZE);
+    bool rises = p->offsets[0] == 0 && p->offsets[p->bag_count] == p->row_count;
+    for (int64_t b = 0; b < p->bag_count; b++) rises &= p->offsets[b] <= p->offsets[b + 1];
+    return rises ? FASTOPT_OK : FASTOPT_BAD_OFFSETS;
+}
+
+static fastopt_status check_factors(const fastopt_param *p) {
+    REQUIRE(is_aligned(p->left, dtype_size(p->grad_dtype)), FASTOPT_BAD_ALIGNMENT);
+    REQUIRE(is_count_of_rows(p, p->row_count) &&
+                (p->size == 0 || p->row_count <= MAX_SIZE / height_of(p)),
+            FASTOPT_BAD_SIZE);
+    bool is_one_matrix = p->matrices == 1 && p->matrix_columns == p->row_width;
+    return !is_matrix(p) || is_one_matrix ? FASTOPT_OK : FASTOPT_BAD_SIZE;
+}
+
 static fastopt_status check_gradient(const fastopt_param *p) {
-    TRY(check_size(p, p->sparse));
+    TRY(check_size(p, p->sparse || p->left));
     REQUIRE(is_float(p->grad_dtype), FASTOPT_BAD_DTYPE);
     REQUIRE(is_aligned(p->grad, dtype_size(p->grad_dtype)), FASTOPT_BAD_ALIGNMENT);
-    if (p->sparse) return check_rows(p);
-    return p->rows || p->row_count ? FASTOPT_BAD_ROW : FASTOPT_OK;
+    if (p->sparse && !p->mask && !p->left) {
+        TRY(check_rows(p));
+        return check_bags(p);
+    }
+    REQUIRE(!p->rows && !p->offsets && !p->bag_count && !p->row_weights &&
+                p->sparse == (p->mask != NULL) && (p->left ? !p->sparse : !p->row_count),
+            FASTOPT_BAD_ROW);
+    REQUIRE(!p->mask || p->size == 0 || height_of(p) <= INT32_MAX, FASTOPT_BAD_SIZE);
+    return p->left ? check_factors(p) : FASTOPT_OK;
 }
 
 static fastopt_status check_sums(const fastopt_param *p) {
@@ -88,7 +118,7 @@ static fastopt_status check_sums(const fastopt_param *p) {
 static fastopt_status check_state(const fastopt_param *p, const rule_traits *traits,
                                   rule_needs needs) {
     int wide = wide_dtype(p);
-    bool empty = p->size == 0, no_gradient = empty || (p->sparse && p->row_count == 0);
+    bool empty = p->size == 0, no_gradient = empty || has_no_values(p);
     REQUIRE(p->clock && (empty || (p->weights && (p->history || !needs.earlier_steps))),
             FASTOPT_NULL_POINTER);
     REQUIRE(is_aligned(p->clock, sizeof(int64_t)) && is_aligned(p->low_bits, sizeof *p->low_bits) &&
@@ -100,7 +130,7 @@ static fastopt_status check_state(const fastopt_param *p, const rule_traits *tra
             FASTOPT_BAD_CLOCK);
     REQUIRE(is_float(p->copy_dtype) && (!p->low_bits || dtype_size(p->weight_dtype) == 2),
             FASTOPT_BAD_DTYPE);
-    REQUIRE(no_gradient || p->grad != p->weights, FASTOPT_SHARED_ARRAY);
+    REQUIRE(no_gradient || (p->grad != p->weights && p->left != p->weights), FASTOPT_SHARED_ARRAY);
     REQUIRE(!(p->sparse && (p->ema || traits->needs_dense)), FASTOPT_UNSUPPORTED_WITH_ROWS);
     if (traits->tensor_factor) TRY(check_sums(p));
     for (int s = 0; s < needs.state_count; s++) {

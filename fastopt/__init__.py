@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import rules, schedules
-from .arrays.gradients import Rows
+from .arrays.gradients import Masked, Outer, Rows
 from .backends import available_backends
 from .dispatch.ledger import StepInfo
 from .dispatch.norms import squared_norm
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "BackendUnavailableError", "History", "NonFiniteGradientError", "Rows", "StepInfo",
-    "VerificationError", "available_backends", "fit", "get_include", "mapped", "rules",
+    "BackendUnavailableError", "History", "Masked", "NonFiniteGradientError", "Outer", "Rows",
+    "StepInfo", "VerificationError", "available_backends", "fit", "get_include", "mapped", "rules",
     "schedules", "squared_norm", "update",
 ]  # fmt: skip
 __all__ += classes.__all__

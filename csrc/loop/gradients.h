@@ -6,39 +6,67 @@
 
 /* Where a run of a parameter's elements finds its gradient. */
 typedef struct {
-    int64_t start;       /* in `grad` */
-    int32_t duplicate;   /* the next sparse row to add to it, or 0 */
-    const int32_t *next; /* and the rows after that */
+    int64_t start;              /* in `grad` */
+    const distinct_rows *terms; /* set if it is a sum of rows, or is weighted */
+    int32_t position;           /* of the first term */
+    const real *sum;            /* of the terms, if that is at hand */
 } gradient_run;
 
-INLINE gradient_run sparse_row(const slice *s, int64_t distinct) {
-    int32_t position = s->rows->first[distinct];
-    return (gradient_run){position * s->param->row_width, s->rows->next[position], s->rows->next};
+INLINE int64_t row_at(const fastopt_param *p, int32_t position) {
+    return p->mask ? position : p->rows[position];
 }
 
-NOINLINE const real *add_duplicates(tile *sum, const real *first, const fastopt_param *p,
-                                    gradient_run run, int64_t column, int n) {
-    for (int32_t row = run.duplicate; row != 0; row = run.next[row], first = sum->values) {
+INLINE int64_t start_of_term(const fastopt_param *p, const distinct_rows *rows, int32_t position) {
+    return (rows->bag ? rows->bag[position] : position) * p->row_width;
+}
+
+INLINE gradient_run sparse_row(const slice *s, int64_t distinct) {
+    const distinct_rows *rows = s->rows;
+    int32_t position = rows->first[distinct];
+    bool has_terms = s->param->row_weights || (rows->next && rows->next[position]);
+    return (gradient_run){start_of_term(s->param, rows, position), has_terms ? rows : NULL,
+                          position, NULL};
+}
+
+INLINE real weight_of_term(const fastopt_param *p, int32_t position) {
+    if (!p->row_weights) return 1;
+    if (p->grad_dtype == FASTOPT_FLOAT64) return (real)((const double *)p->row_weights)[position];
+    return ((const float *)p->row_weights)[position];
+}
+
+INLINE void add_term(real *sum, const real *term, real weight, bool is_first, int i, int left) {
+    vec x = weight * load_real(term + i, left);
+    store_real(sum + i, is_first ? x : load_real(sum + i, LANES) + x, LANES);
+}
+
+NOINLINE const real *add_terms(tile *sum, const fastopt_param *p, const distinct_rows *rows,
+                               int32_t first, int64_t column, int n) {
+    int32_t position = first;
+    int whole = n & -LANES;
+    do {
         tile t;
-        const real *more = read_floats(&t, p->grad, p->grad_dtype, row * p->row_width + column, n);
-        for (int i = 0; i < n; i += LANES)
-            store_real(sum->values + i, load_real(first + i, n - i) + load_real(more + i, n - i),
-                       TILE);
-    }
-    return first;
+        int64_t at = start_of_term(p, rows, position) + column;
+        const real *term = read_floats(&t, p->grad, p->grad_dtype, at, n);
+        real weight = weight_of_term(p, position);
+        for (int i = 0; i < whole; i += LANES)
+            add_term(sum->values, term, weight, position == first, i, LANES);
+        if (whole < n) add_term(sum->values, term, weight, position == first, whole, n - whole);
+    } while ((position = rows->next[position]) != 0);
+    return sum->values;
 }
 
 INLINE const real *read_gradient(tile *t, const fastopt_param *p, int dtype, gradient_run run,
                                  int64_t column, int n) {
-    const real *g = read_floats(t, p->grad, dtype, run.start + column, n);
-    return run.duplicate ? add_duplicates(t, g, p, run, column, n) : g;
+    if (!run.terms) return read_floats(t, p->grad, dtype, run.start + column, n);
+    return run.sum ? run.sum : add_terms(t, p, run.terms, run.position, column, n);
 }
 
+/* Not for bags, whose values other rows have yet to read. */
 INLINE void zero_gradient(const fastopt_param *p, int dtype, gradient_run run, int64_t column,
                           int n) {
     size_t bytes = (size_t)n * dtype_size(dtype);
     memset(element_at(p->grad, dtype, run.start + column), 0, bytes);
-    for (int32_t row = run.duplicate; row != 0; row = run.next[row])
+    for (int32_t row = run.position; run.terms && (row = run.terms->next[row]) != 0;)
         memset(element_at(p->grad, dtype, row * p->row_width + column), 0, bytes);
 }
 

@@ -4,6 +4,7 @@
 #include "../simd/common.h"
 
 #include "../rules/all.h"
+#include "products.h"
 #include "runs.h"
 
 /* A loop copies its inputs, so that stores cannot alias them. */
@@ -143,6 +144,7 @@ INLINE prepared prepare(const fastopt_param *p, storage f, const step_extras *ex
     const fastopt_rule *rule = p->rule;
     bool shrinks = rule->decoupled_weight_decay && traits[rule->kind]->own_decay != OWN_DECOUPLED;
     bool bounded = has_bounds(rule);
+    bool zeroes = extras->zero_grads && !p->offsets && !p->left; /* bags wait for the whole pass */
     int64_t step = p->clock->step + 1;
     double ema_noise = p->ema ? average_noise(extras->seed, p, step) : 0;
     return (prepared){
@@ -159,8 +161,8 @@ INLINE prepared prepare(const fastopt_param *p, storage f, const step_extras *ex
         .ema_rate = (real)(1 - rule->ema_decay),
         .ema_dither = (real)ema_noise * EPSILON,
         .earlier_steps = cache->needs.earlier_steps,
-        .zero_grads = extras->zero_grads,
-        .has_extras = p->ema || p->copy || extras->zero_grads,
+        .zero_grads = zeroes,
+        .has_extras = p->ema || p->copy || zeroes,
     };
 }
 
@@ -211,6 +213,6 @@ static void widen_weights(const fastopt_param *p, void *copy) {
     }
 }
 
-const kernel_set KERNEL_SET = {update_slice,  measure_slice,   sum_bands,
-                               sum_columns,   advance_factors, sum_chunks,
-                               widen_weights, traits,          LENGTH(traits)};
+const kernel_set KERNEL_SET = {update_slice,       measure_slice, sum_bands,     sum_columns,
+                               advance_factors,    sum_chunks,    widen_weights, pack_factors,
+                               multiply_rectangle, sum_gram,      traits,        LENGTH(traits)};

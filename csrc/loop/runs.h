@@ -126,7 +126,10 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operand
 /* Any run in any storage. Under ROW_MEAN the run is the whole of `row`, which is reduced first. */
 INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, int64_t row) {
     operands x = {0};
+    tile sum;
     if (f.shape.reductions & ROW_MEAN) {
+        if (r.gradient.terms && r.length <= TILE) /* which saves adding them up twice */
+            r.gradient.sum = read_gradient(&sum, step->param, f.grad, r.gradient, 0, (int)r.length);
         EACH_STATE (s, f.shape) {
             if (!is_per_row(f.shape, s)) continue;
             x.state[s] = (real *)step->param->state[s] + row;
@@ -134,7 +137,7 @@ INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, i
         }
         x.row_mean = mean_square_of_row(step, f, r);
     }
-    bool in_place = is_wide(f) && !step->has_extras && !r.gradient.duplicate;
+    bool in_place = is_wide(f) && !step->has_extras && !r.gradient.terms;
     int64_t stride = in_place ? 1 << 30 : TILE;
     bool held = false;
     for (int64_t column = 0; column < r.length; column += stride)
@@ -183,6 +186,7 @@ INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, storage f, 
 INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {
     int64_t width = p->row_width, at = row * width;
     prefetch(p->weights, f.weights, at, width);
+    if (p->mask) prefetch(p->grad, f.grad, at, width);
     if (f.has_low_bits) prefetch(p->low_bits, f.weights, at, width);
     EACH_STATE (s, f.shape) {
         if (is_per_row(f.shape, s))
@@ -199,9 +203,9 @@ INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const s
     int64_t width = p->row_width;
     bool held = false;
     for (int64_t i = s->begin; i < s->end; i++) {
-        int64_t row = s->rows ? p->rows[s->rows->first[i]] : i;
+        int64_t row = s->rows ? row_at(p, s->rows->first[i]) : i;
         if (s->rows && i + ROWS_AHEAD < s->rows->count)
-            prefetch_row(p, f, p->rows[s->rows->first[i + ROWS_AHEAD]]);
+            prefetch_row(p, f, row_at(p, s->rows->first[i + ROWS_AHEAD]));
         gradient_run gradient = s->rows ? sparse_row(s, i) : (gradient_run){.start = row * width};
         held |= update_run(loop, step, f, (run){row * width, width, gradient}, row);
     }

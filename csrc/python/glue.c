@@ -14,6 +14,7 @@
 #include "arrays.h"
 #include "containers.h"
 #include "counts.h"
+#include "matmul.h"
 
 #define FAST(function) \
     { #function, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL }
@@ -21,6 +22,7 @@
 static PyMethodDef methods[] = {
     {"remember", remember, METH_VARARGS, NULL},
     {"mirror", new_mirror, METH_O, NULL},
+    {"multiplier", multiplier, METH_O, NULL},
     FAST(rebind),
     FAST(load_counts),
     FAST(count_around),

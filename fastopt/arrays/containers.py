@@ -10,6 +10,8 @@ import numpy as np
 
 from fastopt import validation
 
+from .gradients import is_scipy
+
 Path = tuple[Any, ...]  # the keys and positions that lead to one parameter
 _CONTAINERS = (Mapping, list, tuple)
 
@@ -28,7 +30,7 @@ def _is_numbers(items: Any) -> bool:
 
 def leaves(items: Any) -> list[Any]:
     """The arrays in containers of any depth, less any None."""
-    if isinstance(items, Mapping):
+    if isinstance(items, Mapping) and not is_scipy(items):  # one of whose formats is a dict
         items = items.values()
     elif not is_collection(items):
         return [] if items is None else [items]

@@ -1,12 +1,12 @@
 """The C backend: libfastopt through cffi."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from fastopt.arrays.memory import Array, address
 
-from . import pool
+from . import blas, pool
 from .spans import Extras, Outcome, Span
 from .table import TablePlan
 
@@ -46,7 +46,11 @@ class Plan(TablePlan):
         self._squared_norm = ffi.new("double *")
         self._counter = ffi.cast("int64_t *", address(counter))
         self._call = (ffi.cast("fastopt_param *", address(self.table)), len(spans), self._options)
-        self.native: Callable[[], int] = partial(lib.fastopt_step, *self._call, self._result)
+        self._step = partial(lib.fastopt_step, *self._call, self._result)
+        if self.uses_blas:
+            self._options.multiply = ffi.cast("fastopt_multiply", blas.MULTIPLY)
+        else:
+            self.native = self._step
 
     def configure(self, extras: Extras) -> None:
         options = self._options
@@ -68,7 +72,8 @@ class Plan(TablePlan):
         self.squared_norm()  # which writes nothing, and starts as many threads as a step would
 
     def step(self) -> Outcome:
-        return self.outcome(self.native())
+        with self.around_kernels():
+            return self.outcome(self._step())
 
     def outcome(self, status: int) -> Outcome:
         if not status and not self._needs_norm:
@@ -81,6 +86,7 @@ class Plan(TablePlan):
 
     def squared_norm(self) -> float:
         total = ffi.new("double *")
-        if status := lib.fastopt_squared_norm(*self._call, total):
-            raise _failure(status)
+        with self.around_kernels():
+            if status := lib.fastopt_squared_norm(*self._call, total):
+                raise _failure(status)
         return total[0]

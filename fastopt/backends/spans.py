@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from fastopt.arrays.gradients import Masked, Outer, Rows, Source
 from fastopt.arrays.memory import Array
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
 from fastopt.formats.rounding import grid_of
@@ -120,7 +121,7 @@ class Span:
     state: dict[str, Array]  # as fastopt.state lays it out
     row_width: int
     grad: Array | None = None  # None leaves the parameter alone
-    rows: np.ndarray | None = None  # on the host, and in range; makes `grad` those rows' values
+    source: Source | None = None  # tidy and in the span's order; `grad` is then its values
     copy: Array | None = None
     shape: tuple[int, ...] = ()  # of the parameter
     sums: Array | None = None  # if the rule sums over the tensor
@@ -130,6 +131,14 @@ class Span:
     @property
     def rule(self) -> Rule:
         return self.group.rule.for_shape(self.shape)
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.source, Rows | Masked)
+
+    @property
+    def is_outer(self) -> bool:
+        return isinstance(self.source, Outer)
 
 
 class Form(NamedTuple):
@@ -143,6 +152,7 @@ class Form(NamedTuple):
     has_low_bits: bool
     has_ema: bool
     is_sparse: bool
+    is_outer: bool
     by_row: bool  # whether it takes each row's mean g²
     planes: int  # earlier steps in a window's sum
     is_factored: bool
@@ -158,7 +168,8 @@ class Form(NamedTuple):
             tuple((state[declared.name].dtype, declared.signed) for declared in rule.states),
             "low_bits" in state,
             "ema" in state,
-            span.rows is not None,
+            span.is_sparse,
+            span.is_outer,
             rule.walks_rows,
             rule.history_length,
             rule.is_factored,

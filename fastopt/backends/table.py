@@ -1,20 +1,21 @@
 """The span table that compiled backends read: an array of csrc/fastopt.h's fastopt_param."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastopt.arrays.gradients import Rows, row_indices
 from fastopt.arrays.memory import Array, address
 from fastopt.arrays.overlap import Operand
-from fastopt.errors import RowIndexError
 from fastopt.formats.dtypes import DTYPE_CODES, MAX_STATES
 from fastopt.formats.int8 import scale_name
 from fastopt.state.layout import FACTORS
 from fastopt.system.extension import glue
 
+from . import blas
+from .binding import SourceBinder, counts_of
 from .plan import Plan, Rebind
 from .spans import Span
 from .sums import matrices_of
@@ -27,6 +28,9 @@ PARAM = np.dtype(
         ("size", np.int64),
         *((name, _POINTER) for name in ("weights", "grad", "copy", "rows")),
         *((name, np.int64) for name in ("row_count", "row_width")),
+        ("offsets", _POINTER),
+        ("bag_count", np.int64),
+        *((name, _POINTER) for name in ("row_weights", "mask", "left")),
         *((name, np.int64) for name in ("matrices", "matrix_rows", "matrix_columns")),
         *((name, np.int64) for name in ("id", "offset")),
         ("clock", _POINTER),
@@ -53,11 +57,16 @@ def _record(span: Span) -> tuple[Any, ...]:
     unused = [0] * (MAX_STATES - len(names))
     # An absent array is taken to be like the weights, should a later step bring it.
     dtypes = [(weights if x is None else x).dtype for x in (weights, span.grad, span.copy)]
+    sides, (row_count, bag_count) = (
+        span.source.sides() if span.source else {},
+        counts_of(span.source),
+    )
     return (
         address(span.group.record),
         weights.size,
-        *map(_pointer, (weights, span.grad, span.copy, span.rows)),
-        *(0 if span.rows is None else span.rows.size, span.row_width),
+        *map(_pointer, (weights, span.grad, span.copy, sides.get("rows"))),
+        *(row_count, span.row_width, _pointer(sides.get("offsets")), bag_count),
+        *(_pointer(sides.get(name)) for name in ("row_weights", "mask", "left")),
         *matrices_of(span.rule, span.shape),
         *(span.id, span.offset),
         address(span.clock),
@@ -67,7 +76,7 @@ def _record(span: Span) -> tuple[Any, ...]:
         _pointer(span.sums),
         [DTYPE_CODES[state[name].dtype] for name in names] + unused,
         *(DTYPE_CODES[dtype] for dtype in dtypes),
-        span.rows is not None,
+        span.is_sparse,
         0,
     )
 
@@ -93,36 +102,20 @@ def glue_entries(
     start = address(table)
     for index, role, _, array, written in operands:
         flags = WRITTEN * written | OPTIONAL * (role in ("grad", "copy"))
-        flags |= ANY_LENGTH * (role == "grad" and spans[index].rows is not None)
+        flags |= ANY_LENGTH * (role == "grad" and spans[index].source is not None)
         slot = start + index * table.itemsize + _field_offset(spans[index], role)
         yield operands[index].array if array is None else array, slot, flags, array is not None
 
 
-class _RowBinder:
-    """Points the table at a later step's row indices, and leaves their values to `rebind`."""
-
-    def __init__(self, table: np.ndarray, row_counts: dict[int, int], rebind: Rebind) -> None:
-        self._pointers, self._counts = table["rows"], table["row_count"]
-        self._row_counts, self._rebind = row_counts, rebind
-        self._held: dict[int, np.ndarray] = {}  # converted indices, for the step that follows
-
-    def __call__(self, weights: list[Any], grads: list[Any], *others: list[Any]) -> bool:
-        grads = list(grads)
-        for index, row_count in self._row_counts.items():
-            rows = grads[index]
-            if rows is None:
-                continue
-            if not isinstance(rows, Rows) or not isinstance(rows.values, np.ndarray):
-                return False
-            try:
-                indices = self._held[index] = row_indices(rows.indices, row_count, "indices")
-            except (RowIndexError, TypeError, ValueError):
-                return False
-            if rows.values.shape[: indices.ndim] != indices.shape or indices.ndim != 1:
-                return False
-            self._pointers[index], self._counts[index] = address(indices), indices.size
-            grads[index] = rows.values
-        return self._rebind(weights, grads, *others)
+def side_entries(
+    table: np.ndarray, spans: Sequence[Span], only: str | None = None
+) -> Iterator[tuple[Array, int, int, bool]]:
+    """Like `glue_entries`, for the sides of all the spans' sources."""
+    for index, span in enumerate(spans):
+        for name, array in span.source.sides().items() if span.source else ():
+            slot = address(table) + index * table.itemsize + _OFFSETS[name]
+            if only in (None, name):
+                yield array, slot, OPTIONAL | ANY_LENGTH, True
 
 
 class TablePlan(Plan):
@@ -133,16 +126,15 @@ class TablePlan(Plan):
         self.counter, self._steps_taken = counter, memoryview(counter)
         self._referents = [(span.group, span.clock) for span in spans]
         self.sums = [span.sums for span in spans]
+        self.uses_blas = bool(blas.MULTIPLY) and any(blas.takes(span.source) for span in spans)
+
+    def around_kernels(self) -> AbstractContextManager[None]:
+        return blas.one_thread() if self.uses_blas else nullcontext()
 
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
         if glue is None:
             return None
-        entries, row_counts = list(glue_entries(self.table, spans, operands)), {}
-        for operand, (values, _, flags, _) in zip(operands, entries, strict=True):
-            if flags & ANY_LENGTH:
-                weights: Array = operands[operand.span].array
-                if values.shape[1:] != weights.shape[1:] or values.ndim != weights.ndim:
-                    return None
-                row_counts[operand.span] = weights.shape[0]
-        rebind = partial(glue.rebind, glue.remember(entries))
-        return _RowBinder(self.table, row_counts, rebind) if row_counts else rebind
+        sides = list(side_entries(self.table, spans))
+        matcher = glue.remember([*sides, *glue_entries(self.table, spans, operands)])
+        rebind = partial(glue.rebind, matcher)
+        return SourceBinder(self.table, spans, rebind) if sides else rebind

@@ -19,7 +19,7 @@ from fastopt.system.interrupts import uninterrupted
 from .ledger import Ledger, Skips, StepInfo
 from .planner import Planner
 from .plans import Call, KeptPlan, pattern_of, viewed
-from .validate import Parameter, ValidatedCall, in_weights_order
+from .validate import Parameter, ValidatedCall, in_weights_order, tidied
 from .verify import Check, probe
 
 MOST_PLANS = 64  # a step in buckets needs one for each
@@ -99,12 +99,19 @@ class Dispatcher:
         return call[0], in_weights_order(call[1], self.parameters), *call[2:]
 
     def find(self, call: Call, extras: Extras) -> Ready | None:
-        """A kept plan that fits the call, or fits it once stray gradients are put in order."""
+        """A kept plan that fits the call, or fits it once its gradients are tidy."""
         kept = self.latest = self._kept.get(pattern_of(call, extras), self.latest)
         if kept is None:
             return None
         if not kept.accepts(call, extras):
             call = self._in_order(tuple(list(map(viewed, items)) for items in call), extras)
+            try:
+                call = call[0], tidied(call, self.parameters, extras.zero_grads), *call[2:]
+            except (
+                TypeError,
+                ValueError,
+            ):  # validation reports it, unless the weights are at fault
+                return None
             if not kept.accepts(call, extras):
                 return None
         return Ready(kept.plan, call)

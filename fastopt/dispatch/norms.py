@@ -8,10 +8,11 @@ import numpy as np
 from fastopt import backends, validation
 from fastopt.arrays import views
 from fastopt.arrays.containers import leaves
-from fastopt.arrays.gradients import Rows, require_values, row_indices
+from fastopt.arrays.gradients import Masked, Outer, Rows, is_scipy, is_source
 from fastopt.arrays.layout import Staging, c_order, memory_order
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.arrays.overlap import Operand
+from fastopt.arrays.sources import Shape, tidy, with_flat_left
 from fastopt.backends.plan import Plan, Rebind
 from fastopt.backends.spans import CLOCK, Extras, Group, Span
 from fastopt.rules import SGD
@@ -26,29 +27,43 @@ _NO_CLOCK = np.zeros(1, CLOCK)
 _plans: CheckoutCache[tuple[Plan, Rebind]] = CheckoutCache()
 
 
+def _shape_for(grad: Any, label: str) -> Shape:
+    """Of a parameter that a gradient which is not dense would fit."""
+    if is_scipy(grad):
+        return grad.shape
+    shape = views.readable(grad.values, label).shape
+    if isinstance(grad, Outer):
+        return views.readable(grad.left, label).shape[-1:] + shape[-1:]
+    if isinstance(grad, Masked):
+        return shape
+    row = shape[1 if grad.offsets is not None else views.readable(grad.indices, label).ndim :]
+    return _MAX_ELEMENTS // max(math.prod(row), 1), *row
+
+
 def _span(index: int, grad: Any, staging: Staging) -> tuple[Span, Array]:
-    label, rows, width = f"gradient {index}", None, 1
-    array = views.readable_floats(grad.values if isinstance(grad, Rows) else grad, label)
-    size, order = array.size, memory_order(array)
-    if isinstance(grad, Rows):
-        row_shape = array.shape[views.readable(grad.indices, label).ndim :]
-        width, order = math.prod(row_shape), c_order(array)
-        rows = row_indices(
-            grad.indices, _MAX_ELEMENTS // max(width, 1), f"the row indices of {label}"
-        )
-        require_values(array, rows, (0, *row_shape), label)
-        rows = rows.reshape(-1)
-        size = (int(rows.max(initial=0)) + 1) * width
+    label, source, width = f"gradient {index}", None, 1
+    if is_source(grad):
+        height, *row = (shape := _shape_for(grad, label)) or (0,)
+        source, width = tidy(grad, shape, f"parameter {index}"), math.prod(row)
+        array, order = source.values, c_order(source.values)
+        if isinstance(source, Rows):
+            height = int(source.indices.max(initial=0)) + 1
+        elif isinstance(source, Outer):
+            views.require_memory(source.left, memory_of(array), label)
+            source = with_flat_left(source, staging)
+    else:
+        array = views.readable_floats(grad, label)
+        order = memory_order(array)
     flat = staging.flat(array, order, written=False)
     # Only the size and type of the weights matter here.
-    weights = flat if rows is None else np.broadcast_to(np.zeros((), array.dtype), (size,))
-    return Span(label, index, 0, _NO_RULE, _NO_CLOCK, weights, {}, width, flat, rows), array
+    weights = np.broadcast_to(np.zeros((), array.dtype), (height * width,)) if source else flat
+    return Span(label, index, 0, _NO_RULE, _NO_CLOCK, weights, {}, width, flat, source), array
 
 
 def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = None) -> float:
     """The sum of squares of one gradient, or of lists and dicts of them, as they are stored.
 
-    None counts as nothing, and the duplicates in `Rows` are summed first.
+    None counts as nothing, the duplicates in `Rows` are summed first, and `Outer` is its product.
     """
     present = leaves(grads)
     validation.choice("backend", backend, ("auto", *backends.NAMES))
@@ -70,7 +85,7 @@ def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = Non
         operands = [
             Operand(i, "grad", spans[i].label, view, False) for i, view in enumerate(arrays)
         ]
-        reusable = not staging.copied and all(span.rows is None for span in spans)
+        reusable = not staging.copied and not any(span.source for span in spans)
         rebind = plan.remember(spans, operands) if reusable else None
     plan.configure(Extras(threads=allowed(most)))
     total = plan.squared_norm()

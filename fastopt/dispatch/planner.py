@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from fastopt import backends
+from fastopt.arrays.gradients import stored
 from fastopt.arrays.memory import Array, Memory
 from fastopt.backends.plan import Plan
 from fastopt.backends.spans import Extras, Form, Span
@@ -25,15 +26,15 @@ class Planner:
     def choose_library(self, spans: Sequence[Span], grads: Sequence[Any]) -> None:
         """Call it first. Plans then take matrix products from the library of these gradients."""
         if any(span.rule.orthogonalises for span in spans):
-            self._library = _muon().library_for(grads, self._memory)
+            self._library = _muon().library_for(list(map(stored, grads)), self._memory)
             self._scratch = self._scratch or _muon().Scratch(self._memory)
 
     def code_of(self, span: Span) -> tuple[Any, ...]:
         """What decides the code that a span runs."""
-        form = Form.of(span)
+        form, sides = Form.of(span), span.source and tuple(span.source.sides())
         if not span.rule.orthogonalises:
-            return (form,)
-        return form, type(self._library), self._library.precision(form.real)
+            return form, sides
+        return form, sides, type(self._library), self._library.precision(form.real)
 
     def plan(self, spans: Sequence[Span], counter: Array, extras: Extras) -> Plan:
         plan_type = backends.load(self.backend).Plan

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Rows
+from fastopt.arrays.gradients import is_source
 from fastopt.backends.plan import Plan, Rebind
 from fastopt.backends.spans import Extras
 
@@ -21,10 +21,8 @@ Call = tuple[list[Any], ...]
 
 def viewed(item: Any) -> Any:
     """NumPy's view of another library's array, which a plan's fast check can then judge."""
-    if item is None or type(item) is np.ndarray:
+    if item is None or type(item) is np.ndarray or is_source(item):
         return item
-    if isinstance(item, Rows):
-        return Rows(item.indices, viewed(item.values))
     try:
         view = views.view_of(item, "an array")
     except (TypeError, ValueError):  # validation reports it, under the parameter's name

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Rows, require_values, row_indices
+from fastopt.arrays.gradients import Outer, Source, is_source
 from fastopt.arrays.layout import Order, Staging, c_order, inverse_of, is_flat_in, order_for
 from fastopt.arrays.memory import Array, Memory
 from fastopt.arrays.overlap import Operand, refuse_overlap
+from fastopt.arrays.sources import Shape, in_order, tidy, with_flat_left
 from fastopt.backends.spans import Group, Span
 from fastopt.backends.sums import new_sums
 from fastopt.formats.dtypes import INT8_CODES
@@ -40,18 +41,24 @@ def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[
     ]
 
 
-def _refuse_rows(parameter: Parameter, state: Mapping[str, Array]) -> None:
+def tidied(call: Call, parameters: Sequence[Parameter], zero_grads: bool) -> list[Any]:
+    """The call's gradients, with those that are not dense as a kept plan takes them."""
+    return [
+        tidy(grad, getattr(weights, "shape", ()), x.label, zero_grads) if is_source(grad) else grad
+        for weights, grad, x in zip(call[0], call[1], parameters, strict=True)
+    ]
+
+
+def _refuse_rows(parameter: Parameter, state: Mapping[str, Array], form: str) -> None:
     reason = None
     if parameter.group.rule.needs_dense:
         reason = f"under {parameter.group.rule.name} {parameter.group.rule.needs_dense}"
-    elif not parameter.order:
-        reason = "it has no leading axis"
     elif "ema" in state:
         reason = "its average would have to move every row. Put it in a group with ema_decay=None"
     elif any(array.dtype == INT8_CODES for array in state.values()):
         reason = "int8 blocks reach across rows. Put it in a group with state_dtype='bfloat16'"
     if reason:
-        raise ValueError(f"{parameter.label} cannot take Rows: {reason}")
+        raise ValueError(f"{parameter.label} cannot take {form}: {reason}")
 
 
 class ValidatedCall:
@@ -69,12 +76,28 @@ class ValidatedCall:
         (weights, grads, copies, _), self._memory, self._zero_grads = call, memory, zero_grads
         self.staging = Staging()
         self._operands: dict[str, list[Operand]] = {"weights": [], "grad": [], "copy": [], "": []}
+        self._sides: list[Operand] = []
         rows = zip(parameters, weights, grads, copies or [None] * len(grads), states, strict=True)
         self.spans = [self._span(index, *row) for index, row in enumerate(rows)]
         if not copies:
             del self._operands["copy"]
         self.operands = [operand for kind in self._operands.values() for operand in kind]
-        refuse_overlap(self.operands)
+        refuse_overlap(self.operands + self._sides)
+
+    def _source(
+        self, index: int, parameter: Parameter, grad: Any, shape: Shape, state: Mapping[str, Array]
+    ) -> Source:
+        if not isinstance(grad, Outer):
+            _refuse_rows(parameter, state, type(grad).__name__)
+        source = in_order(tidy(grad, shape, parameter.label, self._zero_grads), parameter.order)
+        label = f"the gradient of {parameter.label}"
+        self._sides += [
+            Operand(index, x, label, array, False) for x, array in source.sides().items()
+        ]
+        if not isinstance(source, Outer):
+            return source
+        views.require_memory(source.left, self._memory, label)
+        return with_flat_left(source, self.staging)
 
     def _span(
         self,
@@ -85,15 +108,18 @@ class ValidatedCall:
         copy: Any,
         state: Mapping[str, Array],
     ) -> Span:
-        label, shape, order, rows = parameter.label, weights.shape, parameter.order, None
+        label, shape, order = parameter.label, weights.shape, parameter.order
+        source, row_width, zeroes = None, math.prod(shape[1:]), self._zero_grads
 
         grad_label, copy_label = f"the gradient of {label}", f"copy_to for {label}"
-        read_gradient = views.writable_floats if self._zero_grads else views.readable_floats
-        if isinstance(grad, Rows):
-            _refuse_rows(parameter, state)
-            rows = row_indices(grad.indices, shape[0], f"the row indices of {label}")
-            grad, order = read_gradient(grad.values, grad_label), c_order(weights)
-            require_values(grad, rows, shape, grad_label)
+        read_gradient = views.writable_floats if zeroes else views.readable_floats
+        if is_source(grad):
+            source = self._source(index, parameter, grad, shape, state)
+            grad = source.values
+            if isinstance(source, Outer):
+                row_width, zeroes = grad.shape[-1], False
+            else:
+                order = c_order(weights)
         elif grad is not None:
             grad = read_gradient(grad, grad_label)
             views.require_shape(grad, shape, grad_label)
@@ -107,7 +133,8 @@ class ValidatedCall:
             if array is None:
                 return None
             views.require_memory(array, self._memory, name)
-            return self.staging.flat(array, order_for(array.ndim, order), written)
+            own = c_order(array) if source and role == "grad" else order_for(array.ndim, order)
+            return self.staging.flat(array, own, written)
 
         return Span(
             label,
@@ -116,11 +143,11 @@ class ValidatedCall:
             parameter.group,
             parameter.clock,
             weights=flat("weights", label, weights),
-            grad=flat("grad", grad_label, grad, self._zero_grads),
+            grad=flat("grad", grad_label, grad, zeroes),
             copy=flat("copy", copy_label, copy),
             state={name: flat(name, f"{name} of {label}", array) for name, array in state.items()},
-            row_width=math.prod(shape[1:]),
-            rows=None if rows is None else rows.reshape(-1),
+            row_width=row_width,
+            source=source,
             shape=shape,
             order=order,
             sums=new_sums(parameter.group.rule, shape, self._memory),

@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Rows
+from fastopt.arrays.gradients import is_source
 from fastopt.arrays.memory import HOST
 from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.formats.dtypes import BLOCK, wide_dtype
@@ -70,8 +70,9 @@ class Partition:
         grads, operands = [], self._operands(self.weights()) if written else []
         for index, (grad, (shape, _)) in enumerate(zip(sources, self.forms, strict=True)):
             label = f"the gradient of {self.labels[index]}"
-            if isinstance(grad, Rows):
-                raise TypeError(f"{label} is Rows, but a sharded step averages dense gradients")
+            if is_source(grad):
+                form = type(grad).__name__
+                raise TypeError(f"{label} is {form}, but a sharded step averages dense gradients")
             if grad is not None:
                 grad = read(grad, label)
                 views.require_memory(grad, HOST, label)

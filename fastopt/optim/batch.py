@@ -7,7 +7,7 @@ from operator import call as just_call
 from typing import Any, NamedTuple
 
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Rows
+from fastopt.arrays.gradients import Outer, is_source
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.backends.spans import Extras, Group
 from fastopt.dispatch.dispatcher import Dispatcher, Ready
@@ -36,7 +36,8 @@ def _form(array: Array) -> tuple[Any, ...]:
 
 def expect_gradient(state: dict[str, Array], grad: Any) -> None:
     """Tell the system which pages steps will write. It raises if a mapped file has no room."""
-    expect = pages.expect_few_writes if type(grad) is Rows else pages.expect_all_written
+    is_sparse = is_source(grad) and not isinstance(grad, Outer)
+    expect = pages.expect_few_writes if is_sparse else pages.expect_all_written
     for array in () if grad is None else state.values():
         expect(array)
 

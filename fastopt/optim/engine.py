@@ -11,7 +11,7 @@ import numpy as np
 
 from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Rows
+from fastopt.arrays.gradients import Outer, stored
 from fastopt.arrays.memory import Array, Memory, assign, memory_of
 from fastopt.backends.spans import Extras
 from fastopt.dispatch.dispatcher import Dispatcher, Ready
@@ -133,8 +133,7 @@ class Engine(Guard, ABC):
         """The first pass of a step that spans several batches or ranks: a partial squared norm."""
         by_device: dict[Any, list[Any]] = {}
         for grad in filter(lambda grad: grad is not None, grads):
-            values = grad.values if isinstance(grad, Rows) else grad
-            by_device.setdefault(getattr(values, "device", None), []).append(grad)
+            by_device.setdefault(getattr(stored(grad), "device", None), []).append(grad)
         backend, most = self.settings.backend, self.settings.threads
         return sum(squared_norm(own, backend=backend, threads=most) for own in by_device.values())
 
@@ -214,4 +213,4 @@ def tell_autograd(call: Call, zero_grads: bool) -> None:
     for written in (weights, copies) if copies else (weights,):
         views.mark_written(compress(written, map(is_not, grads, repeat(None))))
     if zero_grads:
-        views.mark_written(grad.values if isinstance(grad, Rows) else grad for grad in grads)
+        views.mark_written(stored(grad) for grad in grads if not isinstance(grad, Outer))

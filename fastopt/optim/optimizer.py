@@ -66,9 +66,9 @@ class Optimizer(OwningFront):
     ) -> StepInfo:
         """Take one step. `grads` and `copy_to` have the structure of the parameters.
 
-        A gradient may be `Rows`, or None to leave its parameter alone. Gradients are divided by
-        `grad_scale`, and zeroed in the same pass under `zero_grads`. `copy_to` receives the
-        updated weights in any float type.
+        A gradient may be `Rows`, `Masked`, `Outer` or a SciPy sparse matrix; or None, to leave its
+        parameter alone. Gradients are divided by `grad_scale`, and zeroed in the same pass under
+        `zero_grads`. `copy_to` receives the updated weights in any float type.
         """
         engine = self.engine
         with engine.lock:

@@ -11,10 +11,10 @@ import numpy as np
 from fastopt import backends
 from fastopt.arrays import views
 from fastopt.arrays.containers import Structure
-from fastopt.arrays.gradients import row_indices
 from fastopt.arrays.layout import order_for
 from fastopt.arrays.memory import Array, assign, memory_of, on_host
 from fastopt.arrays.overlap import Operand, refuse_overlap
+from fastopt.arrays.sources import row_indices
 from fastopt.dispatch.dispatcher import Dispatcher
 from fastopt.dispatch.plans import Call
 from fastopt.formats import int8, low_bits

@@ -1,5 +1,6 @@
 """Cuts a data set into batches, and a batch into chunks whose gradients add up to its own."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Rows, require_values, row_indices
+from fastopt.arrays.gradients import Masked, Outer, Rows, is_source
 from fastopt.arrays.memory import Array, memory_of, on_host
+from fastopt.arrays.sources import terms_of, tidy
 from fastopt.formats.dtypes import wide_dtype
 from fastopt.optim.optimizer import Optimizer
 
@@ -49,36 +51,58 @@ def _cut(samples: Any, size: int) -> Iterator[Any]:
 
 
 class _GradientSum:
-    """A weighted sum, on the host, of one parameter's gradients. Rows stay Rows."""
+    """A weighted sum, on the host, of one parameter's gradients. Sparse ones stay sparse."""
 
     def __init__(self, weights: Array, label: str) -> None:
         self._shape, self._dtype = weights.shape, wide_dtype(weights.dtype)
-        self._memory, self._label = memory_of(weights), f"the gradient of {label}"
+        self._memory, self._name = memory_of(weights), label
         self._dense: np.ndarray | None = None
         self._rows: list[tuple[np.ndarray, np.ndarray]] = []
-        self._row_count = self._merged_count = 0
+        self._factors: list[tuple[np.ndarray, np.ndarray]] = []
+        self._row_count = self._merged_count = self._factor_size = 0
 
     @np.errstate(all="ignore")  # the step's guard reports what is not finite
     def add(self, grad: Any, share: float) -> None:
         if grad is None:
             return
-        array = views.readable_floats(grad.values if isinstance(grad, Rows) else grad, self._label)
-        values = np.asarray(np.multiply(on_host(array), share, dtype=self._dtype))
-        if isinstance(grad, Rows):
-            self._add_rows(grad.indices, values)
-            return
-        views.require_shape(values, self._shape, self._label)
+        if is_source(grad):
+            source = tidy(grad, self._shape, self._name)
+            if isinstance(source, Outer):
+                return self._add_factors(source, share)
+            return self._add_rows(source, share)
+        label = f"the gradient of {self._name}"
+        values = self._scaled(views.readable_floats(grad, label), share)
+        views.require_shape(values, self._shape, label)
+        self._add_dense(values)
+
+    def _scaled(self, array: Array, factor: Any) -> np.ndarray:
+        return np.asarray(np.multiply(on_host(array), factor, dtype=self._dtype))
+
+    def _add_dense(self, values: np.ndarray) -> None:
         if self._dense is None:
             self._dense = values
         else:
             self._dense += values
 
-    def _add_rows(self, indices: Any, values: np.ndarray) -> None:
-        if not self._shape:
-            raise ValueError(f"{self._label} cannot be Rows: it has no leading axis")
-        rows = row_indices(indices, self._shape[0], f"the row indices of {self._label}")
-        require_values(values, rows, self._shape, self._label)
-        self._rows.append((rows.flatten(), values.reshape(rows.size, *self._shape[1:])))
+    def _add_factors(self, source: Outer, share: float) -> None:
+        """They stay factors for as long as those take less memory than their product."""
+        left, right = self._scaled(source.left, share), self._scaled(source.right, 1)
+        self._factors.append((np.atleast_2d(left), np.atleast_2d(right)))
+        self._factor_size += left.size + right.size
+        if self._factor_size > math.prod(self._shape):
+            self._multiply_factors()
+
+    def _multiply_factors(self) -> None:
+        left, right = map(np.concatenate, zip(*self._factors, strict=True))
+        self._factors, self._factor_size = [], 0
+        self._add_dense(left.T @ right)
+
+    def _add_rows(self, source: Rows | Masked, share: float) -> None:
+        (rows, terms), row_shape = terms_of(source), self._shape[1:]
+        values = on_host(source.values)
+        values = values.reshape(math.prod(values.shape[: values.ndim - len(row_shape)]), *row_shape)
+        weights = source.sides().get("row_weights", np.ones(1)).reshape(-1, *[1] * len(row_shape))
+        self._rows.append((rows.copy(), self._scaled(values[terms], share * weights)))
         self._row_count += rows.size
         # Merging at each doubling keeps the memory near that of the distinct rows, in linear time.
         if self._row_count > 2 * self._merged_count:
@@ -95,6 +119,11 @@ class _GradientSum:
 
     @np.errstate(all="ignore")
     def total(self) -> Any:
+        if self._factors and self._dense is None and not self._rows:
+            joined = map(np.concatenate, zip(*self._factors, strict=True))
+            return Outer(*map(self._beside_weights, joined))
+        if self._factors:
+            self._multiply_factors()
         if not self._rows:
             return None if self._dense is None else self._beside_weights(self._dense)
         rows, values = self._joined_rows()

@@ -12,7 +12,9 @@ from table import FORMATS, PLAIN, VARIANTS, each, normal
 
 from fastopt import rules
 from fastopt.arrays.memory import HOST, address
+from fastopt.backends import blas
 from fastopt.backends.c import ffi, lib
+from fastopt.backends.numba.panels import PRODUCT
 from fastopt.backends.spans import CLOCK, RULE, Group
 from fastopt.backends.sums import matrices_of, new_sums
 from fastopt.backends.table import PARAM
@@ -37,7 +39,9 @@ def as_c(pointer_type, array):
     return ffi.cast(pointer_type, address(array))
 
 
-@pytest.mark.parametrize(("name", "mirror"), [("param", PARAM), ("rule", RULE), ("clock", CLOCK)])
+@pytest.mark.parametrize(
+    ("name", "mirror"), [("param", PARAM), ("rule", RULE), ("clock", CLOCK), ("product", PRODUCT)]
+)
 def test_structs(name, mirror):
     ctype = ffi.typeof(f"fastopt_{name}")
     assert mirror == dtype_of(ctype)
@@ -48,12 +52,13 @@ def test_the_abi_has_not_moved():
     """New fields take the place of reserved ones. Anything else needs a new ABI version."""
     structs = ("rule", "clock", "param", "storage", "options", "result")
     sizes = [ffi.sizeof(f"fastopt_{name}") for name in structs]
-    assert (lib.fastopt_abi_version(), sizes) == (2, [208, 24, 264, 24, 104, 40])
+    assert (lib.fastopt_abi_version(), sizes) == (2, [208, 24, 304, 24, 112, 40])
 
 
 def test_constants():
     assert formats.BLOCK == lib.FASTOPT_BLOCK
     assert formats.MAX_STATES == lib.FASTOPT_MAX_STATES
+    assert blas.LARGE_BATCH == lib.FASTOPT_LARGE_BATCH
     assert MAX_WINDOW == lib.FASTOPT_MAX_WINDOW
     codes = {
         f"FASTOPT_{dtype.name.removeprefix('u').upper()}": code

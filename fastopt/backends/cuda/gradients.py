@@ -1,4 +1,4 @@
-"""Reading and zeroing gradients, dense or sparse, and walking a span's rows."""
+"""Reading and zeroing gradients, in any form, and walking a span's rows."""
 
 import operator
 from collections.abc import Callable
@@ -7,11 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastopt.backends.numba.primitives import minimum, scalar
+from fastopt.backends.numba.primitives import Real, minimum, scalar
+from fastopt.formats.dtypes import wide_dtype
 
 from .access import Place, word
 from .packs import Pack, each
-from .records import GRAD, NUMBER, ROW_COUNT, ROW_WIDTH, ROWS, SHARE, SIBLINGS
+from .records import (
+    GRAD,
+    LEFT,
+    NUMBER,
+    ROW_COUNT,
+    ROW_WEIGHTS,
+    ROW_WIDTH,
+    ROWS,
+    SHARE,
+    SIBLINGS,
+    SIZE,
+)
 from .storage import floats, lanes
 from .threads import thread
 
@@ -53,19 +65,71 @@ def _in_source(span: int, place: Place, row: int, source: int) -> Place:
     return place[0] + (position - row) * word(span, ROW_WIDTH), place[1], place[2], place[3]
 
 
+@scalar
+def _add_product(total: Real, factor: Real, x: Real) -> Real:
+    return total + factor * x
+
+
+def _outer(dtype: np.dtype, real: np.dtype, width: int) -> Gradient:
+    read, (zeros, only_present, elements) = floats(dtype, real, width).read, lanes(real, width)
+    zero = real.type(0)
+
+    @scalar
+    def one(factor: int, index: int) -> Real:
+        return read(factor, (index, 1, 1, False))[0]
+
+    @scalar
+    def element(span: int, index: int) -> Real:
+        columns, total = word(span, ROW_WIDTH), zero
+        rows, (row, column) = word(span, SIZE) // columns, divmod(index, columns)
+        for b in range(word(span, ROW_COUNT) if row < rows else 0):
+            left = one(word(span, LEFT), b * rows + row)
+            total = _add_product(total, left, one(word(span, GRAD), b * columns + column))
+        return total
+
+    @scalar
+    def read_product(span: int, place: Place, row: int, sources: Sources) -> Pack:
+        columns = word(span, ROW_WIDTH)
+        if not (place[3] & (columns % width == 0)):  # the pack may reach across rows
+            return only_present(each(element, (span, elements(place))), place)
+        rows, (own, column), total = word(span, SIZE) // columns, divmod(place[0], columns), zeros
+        for b in range(word(span, ROW_COUNT)):
+            right = read(word(span, GRAD), (b * columns + column, 1, width, True))
+            total = each(_add_product, (total, one(word(span, LEFT), b * rows + own), right))
+        return total
+
+    @scalar
+    def keep_factors(span: int, place: Place, row: int, sources: Sources) -> None:
+        pass
+
+    return Gradient(read_product, keep_factors)
+
+
 @cache
-def gradient(dtype: np.dtype, is_sparse: bool, real: np.dtype, width: int) -> Gradient:
+def gradient(
+    dtype: np.dtype, is_sparse: bool, is_outer: bool, real: np.dtype, width: int
+) -> Gradient:
+    if is_outer:
+        return _outer(dtype, real, width)
     read, write = floats(dtype, real, width)
-    zeros = lanes(real, width).zeros
+    zeros, only_present, _ = lanes(real, width)
+    read_weight = floats(wide_dtype(dtype), real, width).read
+
+    @scalar
+    def read_term(span: int, place: Place, row: int, source: int) -> Pack:
+        term = read(word(span, GRAD), _in_source(span, place, row, source))
+        if not word(span, ROW_WEIGHTS):
+            return term
+        weight = read_weight(word(span, ROW_WEIGHTS), (source, 1, 1, False))[0]
+        return only_present(each(operator.mul, (term, weight)), place)
 
     @scalar
     def read_gradient(span: int, place: Place, row: int, sources: Sources) -> Pack:
         if not is_sparse:
             return read(word(span, GRAD), place)
-        total = read(word(span, GRAD), _in_source(span, place, row, sources[0]))
+        total = read_term(span, place, row, sources[0])
         for source in range(sources[0] + 1, sources[1]):
-            more = read(word(span, GRAD), _in_source(span, place, row, source))
-            total = each(operator.add, (total, more))
+            total = each(operator.add, (total, read_term(span, place, row, source)))
         return total
 
     @scalar

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.arrays.gradients import Rows
 from fastopt.backends.spans import Span
 from fastopt.backends.sums import BAND_ROWS, CHUNK, SUM_COLUMNS, SUM_TENSORS, matrices_of
 from fastopt.formats.dtypes import INT8_CODES
@@ -52,8 +53,8 @@ class _Extent(NamedTuple):
     def of(index: int, span: Span) -> "_Extent":
         size, row_width = span.weights.size, max(span.row_width, 1)
         rows = size // row_width
-        if span.rows is not None:
-            rows = min(rows, max(span.rows.size, FEWEST_ROWS))
+        if isinstance(span.source, Rows):
+            rows = min(rows, max(span.source.indices.size, FEWEST_ROWS))
         return _Extent(index, size, row_width, rows, span.group.rule.kind is not None)
 
 

@@ -43,11 +43,12 @@ class Measured(NamedTuple):
 
     grad: np.dtype
     walks_rows: bool  # those of a sparse gradient
+    is_outer: bool = False
 
     @staticmethod
     def of(span: Span) -> "Measured":
         array = span.weights if span.grad is None else span.grad
-        return Measured(array.dtype, span.rows is not None)
+        return Measured(array.dtype, span.is_sparse, span.is_outer)
 
     @property
     def width(self) -> int:
@@ -55,7 +56,7 @@ class Measured(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"measure_{self.grad.name}{'_rows' * self.walks_rows}"
+        return f"measure_{self.grad.name}{'_rows' * self.walks_rows}{'_outer' * self.is_outer}"
 
 
 @scalar
@@ -142,7 +143,7 @@ def _finisher(threads: int) -> Callable[..., None]:
 
 def measure_kernel(kind: Measured, threads: int) -> Callable[..., None]:
     real, width, finish = wide_dtype(kind.grad), kind.width, _finisher(threads)
-    read = gradient(kind.grad, kind.walks_rows, real, width).read
+    read = gradient(kind.grad, kind.walks_rows, kind.is_outer, real, width).read
     scale, zero, tile = _SCALE if real == FLOAT64 else 2.0**80, real.type(0), threads * width
 
     def dense_sums(span: int, entry: int, aligned: bool) -> Sums:

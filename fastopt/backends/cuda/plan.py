@@ -12,7 +12,7 @@ from fastopt.backends import plan
 from fastopt.backends.numba.element import verdict
 from fastopt.backends.numba.records import set_options
 from fastopt.backends.plan import PendingOutcome
-from fastopt.backends.spans import Extras, Outcome, Span
+from fastopt.backends.spans import Extras, Form, Outcome, Span
 from fastopt.backends.sums import UPDATE, WHOLE_STEP
 from fastopt.formats.dtypes import FLOAT64
 from fastopt.system.extension import glue
@@ -44,7 +44,8 @@ class Plan(plan.Plan):
         self._is_step = isinstance(spans[0].clock, DeviceArray)  # as opposed to a bare measurement
         others = (x for span in spans for x in (span.weights, span.copy, *span.state.values()))
         grads = (span.grad for span in spans)
-        arrays = [x for x in (*grads, *others) if isinstance(x, DeviceArray)]
+        factors = (span.source.sides()["left"] for span in spans if span.source and span.is_outer)
+        arrays = [x for x in (*grads, *factors, *others) if isinstance(x, DeviceArray)]
         self._streams: Sequence[int] = streams_of(arrays)
         self._borrowed = [array for array in arrays if array.borrowed]
         self._rebinder: Rebinder | None = None
@@ -64,6 +65,11 @@ class Plan(plan.Plan):
         header = self.table.header
         header["status"], header["tickets"] = self._status_address, self._tickets.address
         header["counter"] = counter.address
+        self._bag_bytes = {
+            index: span.row_width * Form.of(span).grad.itemsize
+            for index, span in enumerate(spans)
+            if span.source and "offsets" in span.source.sides()
+        }
         self._all_float64 = all(span.weights.dtype == FLOAT64 for span in spans)
 
     def configure(self, extras: Extras) -> None:
@@ -94,6 +100,14 @@ class Plan(plan.Plan):
         updating = self._updating if self.extras.phase in (WHOLE_STEP, UPDATE) else ()
         for number, (kernel, count, blocks, _) in enumerate(updating):
             launch(kernel, count, (table, blocks, serial, number == 0), stream)
+        if updating and self.extras.zero_grads:
+            self._zero_bags(stream)
+
+    def _zero_bags(self, stream: int) -> None:
+        for index, bag_bytes in self._bag_bytes.items():
+            own = self.table.spans[index]
+            if own["grad"] and (nbytes := int(own["bag_count"]) * bag_bytes):
+                self._memory.queue.driver.zero(int(own["grad"]), nbytes, stream)
 
     def _run(self, must_measure: bool) -> Transfer:
         queue, rebinder = self._memory.queue, self._rebinder

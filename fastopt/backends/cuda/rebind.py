@@ -5,17 +5,20 @@ The host's glue does the judging. It reads torch's tensors itself, and other arr
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
-from fastopt.arrays.gradients import Rows, row_indices
+from fastopt.arrays.gradients import Outer, Rows
 from fastopt.arrays.overlap import Operand
+from fastopt.arrays.sources import in_order, tidy
 from fastopt.arrays.views import view_of
+from fastopt.backends.binding import counts_of, expected_of
 from fastopt.backends.spans import Span
-from fastopt.backends.table import glue_entries
+from fastopt.backends.table import glue_entries, side_entries
 from fastopt.system.extension import glue
 
 from .device import DeviceArray, DeviceMemory
-from .device.array import Footprint, footprint_at
+from .device.array import Footprint
 from .device.foreign import TORCH, Library, library_of
 from .launches import FEWEST_ROWS
 from .table import Table
@@ -31,18 +34,18 @@ class Rebinder:
         self, table: Table, memory: DeviceMemory, spans: Sequence[Span], operands: Sequence[Operand]
     ) -> None:
         self._table, self._memory = table, memory
-        self._sparse: dict[int, tuple[int, int]] = {}  # the table's rows, and the most in a step
+        self._expected = expected_of(spans)
+        self._most_rows = {
+            index: _ROWS_GROWTH * max(span.source.indices.size, FEWEST_ROWS)
+            for index, span in enumerate(spans)
+            if isinstance(span.source, Rows)
+        }
         self._uncopied = [x.span for x in operands if x.role == "copy" and x.array is None]
-        found: Any = glue_entries(table.spans, spans, operands)
+        factors = side_entries(table.spans, spans, only="left")
+        found: Any = (*factors, *glue_entries(table.spans, spans, operands))
         entries = [(array.footprint, *rest) for array, *rest in found]
-        for i, (index, role, *_) in enumerate(operands):
-            if role == "grad" and (rows := spans[index].rows) is not None:
-                (values, *rest), weights = entries[i], entries[index][0]
-                shape = rows.size, *weights.shape[1:]
-                entries[i] = footprint_at(values.ctypes.data, shape, None, values.dtype), *rest
-                self._sparse[index] = len(weights), _ROWS_GROWTH * max(rows.size, FEWEST_ROWS)
         self._rebind = partial(glue.rebind, glue.remember(entries, memory.ordinal, Footprint))
-        self._expects_tensors = not self._sparse
+        self._expects_tensors = not self._expected
         self._footprints: dict[Hashable, Any] = {}  # allocators reuse their addresses
         self._most_footprints = _FOOTPRINTS_PER_OPERAND * len(operands)
         self._origins: dict[Library | int | None, None] = {}  # of a call's arrays, or their streams
@@ -53,7 +56,7 @@ class Rebinder:
         if self._uncopied and any(lists[2][index] is not None for index in self._uncopied):
             return False  # their kernels write no copy
         self.borrowed = []
-        if self._expects_tensors and self._rebind(*lists):
+        if self._expects_tensors and self._rebind([], *lists):
             self.streams = (TORCH.stream(self._memory.ordinal),)
             return True
         if len(self._footprints) > self._most_footprints:
@@ -61,19 +64,19 @@ class Rebinder:
         self._origins.clear()
         try:
             # Gradients go first, since a step runs on the stream of the first array.
-            grads = [self._gradient(*pair) for pair in enumerate(lists[1])] if lists[1:] else []
+            factors, grads = self._gradients(lists[1]) if lists[1:] else ([], [])
             footprints = (
                 grads if number == 1 else list(map(self._footprint, items))
                 for number, items in enumerate(lists)
             )
-            accepted = self._rebind(*footprints)
+            accepted = self._rebind(factors, *footprints)
         except (TypeError, ValueError, RuntimeError):  # validation will say what is wrong
             accepted = False
         if not accepted:
             self.borrowed = []
             return False
         ordinal = self._memory.ordinal
-        self._expects_tensors = not self._sparse and list(self._origins) == [TORCH]
+        self._expects_tensors = not self._expected and list(self._origins) == [TORCH]
         streams = (x.stream(ordinal) if isinstance(x, Library) else x for x in self._origins)
         self.streams = list(dict.fromkeys(filter(None, streams)))
         return True
@@ -101,15 +104,22 @@ class Rebinder:
             raise ValueError("it is not on this device")
         return view
 
-    def _gradient(self, index: int, grad: Any) -> Any:
-        if grad is None or index not in self._sparse:
-            return self._footprint(grad)
-        if not isinstance(grad, Rows):
-            raise TypeError("it was Rows")
-        table_rows, most_rows = self._sparse[index]
-        rows = row_indices(grad.indices, table_rows, "indices")
-        values = self._footprint(grad.values)
-        if values is None or values.shape[: rows.ndim] != rows.shape or rows.size > most_rows:
-            raise ValueError("its values do not match its rows, or they are too many")
-        self._table.set_rows(index, rows.reshape(-1))
-        return values.reshape((rows.size, *values.shape[rows.ndim :]), copy=False)
+    def _gradients(self, grads: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The footprints of the outer products' left factors, and those of all the values."""
+        factors, values = [], list(grads)
+        for index, (kind, names, shape, order, _) in self._expected.items():
+            if (grad := grads[index]) is None:
+                factors += [None] * (kind is Outer)
+                continue
+            if type(grad) is not kind:
+                raise TypeError("it has another form")
+            source = in_order(tidy(grad, shape, "a parameter"), order)
+            if (*source.sides(),) != names or counts_of(source)[0] > self._most_rows.get(
+                index, inf
+            ):
+                raise ValueError("it has other sides, or too many rows")
+            self._table.set_source(index, source)
+            values[index] = source.values
+            if isinstance(source, Outer):
+                factors.append(source.left)
+        return list(map(self._footprint, factors)), list(map(self._footprint, values))

@@ -23,7 +23,7 @@ BLOCK_BYTES = 32
 
 # A span is a PARAM. For sparse rows, `row_count` counts distinct rows and `rows` leads to three
 # int64 arrays in a row: those rows, where each starts in the third and the last ends, and the
-# positions in the gradient.
+# terms' rows in the gradient. `row_weights` follow the terms' order.
 SPAN_BYTES = PARAM.itemsize
 
 
@@ -36,7 +36,7 @@ RULE, SIZE, WEIGHTS, GRAD, COPY, ID, OFFSET = _words(PARAM, "rule size weights g
 ROWS, ROW_COUNT, ROW_WIDTH, CLOCK = _words(PARAM, "rows row_count row_width clock")
 STATE, SCALES, HISTORY, LOW_BITS, EMA = _words(PARAM, "state scales history low_bits ema")
 MATRICES, MATRIX_ROWS, MATRIX_COLUMNS = _words(PARAM, "matrices matrix_rows matrix_columns")
-(SPAN_SUMS,) = _words(PARAM, "sums")
+SPAN_SUMS, OFFSETS, ROW_WEIGHTS, LEFT = _words(PARAM, "sums offsets row_weights left")
 SPANS, STATUS_AT, ZERO_GRADS = _words(HEADER, "spans status zero_grads")
 BLAME, SUSPECT, RIVAL, MEASURED, SUMS = (
     8 * position for position in _words(STATUS, "blame suspect rival measured tiny")

@@ -52,7 +52,7 @@ def _block_total(x: float, scratch: Any, threads: int) -> float:
 
 def _reader(kind: Kind) -> Callable[..., Any]:
     read_weights = storage.weights(kind, kind.width).read
-    read_gradient = gradient(kind.grad, False, kind.real, kind.width).read
+    read_gradient = gradient(kind.grad, False, kind.is_outer, kind.real, kind.width).read
 
     @scalar
     def read_conditioned(span: int, place: Place, k: Any) -> Any:

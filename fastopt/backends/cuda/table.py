@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastopt.arrays.gradients import Masked, Outer, Rows, Source
+from fastopt.arrays.sources import terms_of
+from fastopt.backends.binding import counts_of
 from fastopt.backends.spans import RULE, Span
 from fastopt.backends.table import PARAM, build_table
 
@@ -11,8 +14,9 @@ from .device import DeviceArray, DeviceMemory
 from .records import HEADER
 
 
-def _row_lists(rows: np.ndarray) -> tuple[int, np.ndarray]:
-    """How many distinct rows there are, and the three lists that records.py describes."""
+def _row_lists(source: Rows | Masked) -> tuple[int, np.ndarray, np.ndarray | None]:
+    """How many distinct rows there are, and the three lists and weights of records.py."""
+    rows, values = terms_of(source)
     bits = rows.size.bit_length()
     if int(rows.max(initial=0)).bit_length() + bits < 64:  # several times faster than a stable sort
         keys = rows << bits | np.arange(rows.size)
@@ -24,7 +28,9 @@ def _row_lists(rows: np.ndarray) -> tuple[int, np.ndarray]:
     is_edge = np.ones(rows.size + 1, bool)
     np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
     (edges,) = is_edge.nonzero()
-    return edges.size - 1, np.concatenate([ordered[edges[:-1]], edges, positions])
+    lists = np.concatenate([ordered[edges[:-1]], edges, values[positions]])
+    weights = source.sides().get("row_weights")
+    return edges.size - 1, lists, None if weights is None else weights[positions]
 
 
 class Table:
@@ -40,7 +46,7 @@ class Table:
         self.on_device = memory.empty(self._host.shape, self._host.dtype)
         self._source, self.address = self._host.ctypes.data, self.on_device.address
         self._uploaded = bytearray(len(self._bytes))  # no span is all zeros
-        self._new_rows = {i: x.rows for i, x in enumerate(spans) if x.rows is not None}
+        self._new_rows: dict[int, tuple[int, np.ndarray, np.ndarray | None]] = {}
         self._row_lists: dict[int, DeviceArray] = {}
 
         self.header = self._host[: HEADER.itemsize].view(HEADER)[0]
@@ -50,19 +56,28 @@ class Table:
         rule_at = {key: self._rules.start + n * RULE.itemsize for n, key in enumerate(groups)}
         self.rule_offsets = rule_at  # by the id of their group
         self.spans["rule"] = [self.address + rule_at[id(span.group)] for span in spans]
+        for index, span in enumerate(spans):
+            if span.source:
+                self.set_source(index, span.source)
 
-    def set_rows(self, index: int, rows: np.ndarray) -> None:
-        self._new_rows[index] = rows
+    def set_source(self, index: int, source: Source) -> None:
+        """Take its counts, and the sides that are on the host."""
+        self.spans["row_count"][index], self.spans["bag_count"][index] = counts_of(source)
+        if not isinstance(source, Outer):
+            self._new_rows[index] = _row_lists(source)
 
     def upload(self) -> None:
         """Call this inside `queue.on`."""
         while self._new_rows:
-            index, rows = self._new_rows.popitem()
-            self.spans["row_count"][index], lists = _row_lists(rows)
-            if index not in self._row_lists or self._row_lists[index].size < lists.size:
-                self._row_lists[index] = self._memory.empty((2 * lists.size,), lists.dtype)
+            index, (count, lists, weights) = self._new_rows.popitem()
+            self.spans["row_count"][index] = count
+            if index not in self._row_lists or self._row_lists[index].size < 2 * lists.size:
+                self._row_lists[index] = self._memory.empty((4 * lists.size,), lists.dtype)
             self.spans["rows"][index] = address = self._row_lists[index].address
             self._memory.queue.upload(address, lists.ctypes.data, lists.nbytes)
+            if weights is not None and weights.size:
+                self.spans["row_weights"][index] = address = address + lists.nbytes
+                self._memory.queue.upload(address, weights.ctypes.data, weights.nbytes)
         self._bytes[self._rules] = b"".join(self._records)
         if self._bytes != self._uploaded:
             # Often only a rate or an option has changed, and those come first.

@@ -48,6 +48,7 @@ class Kind(Form):
         extras = "_ema" * self.has_ema + "_low_bits" * self.has_low_bits
         loop = (
             "_rows" * self.is_sparse
+            + "_outer" * self.is_outer
             + "_means" * self.by_row
             + "_factored" * self.is_factored
             + f"_{self.planes}"
@@ -71,7 +72,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
     (read0, write0), (read1, write1), (read2, write2), (read3, write3) = states
     read_wide, write_wide = storage.floats(real, real, width)
     write_copy = storage.floats(real if kind.copy is None else kind.copy, real, width).write
-    read_gradient = gradient(kind.grad, kind.is_sparse, real, width).read
+    read_gradient = gradient(kind.grad, kind.is_sparse, kind.is_outer, real, width).read
     zeros, only_present, _ = storage.lanes(real, width)
     real_size, is_factored, read_estimates = real.itemsize, kind.is_factored, estimates(real, width)
 
@@ -127,7 +128,7 @@ def _pack_updater(kind: Kind) -> Callable[..., tuple[bool, Reals]]:
 
 def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     width, update_pack = kind.width, _pack_updater(kind)
-    zero_gradient = gradient(kind.grad, False, kind.real, width).zero
+    zero_gradient = gradient(kind.grad, False, kind.is_outer, kind.real, width).zero
     tile, team, zero = WARP * width, BLOCK // width, kind.real.type(0)
     unused = zero, (zero,) * MAX_STATES
 
@@ -161,7 +162,7 @@ def _dense_loop(kind: Kind, threads: int) -> Callable[..., bool]:
 def _row_loop(kind: Kind, threads: int) -> Callable[..., bool]:
     real, width, update_pack = kind.real, kind.width, _pack_updater(kind)
     by_row, is_sparse, row_slots = kind.by_row, kind.is_sparse, kind.code.row_slots
-    read_gradient, zero_gradient = gradient(kind.grad, is_sparse, real, width)
+    read_gradient, zero_gradient = gradient(kind.grad, is_sparse, kind.is_outer, real, width)
     read_weights = storage.weights(kind, width).read
     load_state, store_state = access(real)[2:]
     zero = real.type(0)
@@ -229,7 +230,8 @@ def update_kernel(kind: Kind, threads: int) -> Callable[..., None]:
         k, at = head(constants, count), STATE_PHASE
         phases = facts[WEIGHT_PHASE], facts[at], facts[at + 1], facts[at + 2], facts[at + 3]
         step = k, element.needs_conditioning(k), constants[count], constants[count + 1], phases
-        zeroes = word(header, records.ZERO_GRADS) != 0
+        # Bags are zeroed after the kernel, since many rows read each.
+        zeroes = (word(header, records.ZERO_GRADS) != 0) & (word(span, records.OFFSETS) == 0)
         if loop(span, entry, step, facts[ALIGNED] != 0, facts[ACTION] == UPDATE, zeroes):
             prepare.blame(header, serial, records.LAST_RANK - word(entry, INDEX))
 

@@ -104,6 +104,7 @@ class Stack:
                 span, group=self._momentum, clock=first, weights=u, state=buffer, grad=g, copy=None
             )
             descents[at] = replace(span, group=self._descent, clock=second, state=rest, grad=x)
+            momenta[at].source = descents[at].source = None
         self.stages = (
             Stage(new_plan, momenta, lambda _, role: role not in ("grad", *_DESCENT_ROLES)),
             Stage(new_plan, descents, lambda _, role: role in _DESCENT_ROLES),

@@ -9,13 +9,13 @@ import numba
 import numpy as np
 
 from fastopt.arrays.memory import Array, address
-from fastopt.backends import pool
+from fastopt.backends import blas, pool
 from fastopt.backends.spans import Extras, Form, Outcome, Span
 from fastopt.backends.table import TablePlan
 from fastopt.formats.dtypes import FLOAT64, wide_dtype
 from fastopt.rules import Rule
 
-from . import helpers, loops, records, runs, step, storage, sums, tasks
+from . import helpers, loops, panels, records, runs, sources, step, storage, sums, tasks
 from .compiler import PROCESSOR, kernel
 from .element import element_of
 from .formats import even_noise, hashed_noise
@@ -106,6 +106,8 @@ class Plan(TablePlan):
         self._job["counter"] = address(counter)
         self._job["thread_cost"] = 1 if pool.POOL else helpers.THREAD_COST
         self._is_prepared = False
+        self.table["panel"] = [panels.panel_of(span) if span.is_outer else 0 for span in spans]
+        self._by_blas = [self.uses_blas and blas.takes(span.source) for span in spans]
 
     def configure(self, extras: Extras) -> None:
         self._is_prepared = self._is_prepared and extras.variant == self.extras.variant
@@ -120,7 +122,12 @@ class Plan(TablePlan):
         found = {form: stages_for(form, rule, extras) for form, rule in self._rules.items()}
         self.table["stages"] = [found[form] for form in self._forms]
         needed: list[Any] = [tasks.run_pass, tasks.work, runs.measure]
-        needed += [runs.update] * updating + [step.find_rows] * bool(self.table["sparse"].any())
+        for index in np.flatnonzero([form.is_outer for form in self._forms]):
+            by_blas, real = self._by_blas[index], self._forms[index].grad
+            self.table["multiply"][index] = blas.MULTIPLY if by_blas else panels.multiplier(real)
+        needed += [runs.update] * updating
+        needed += [sources.open_sources] * any(x.is_sparse or x.is_outer for x in self._rules)
+        needed += [panels.visit_panel] * any(form.is_outer for form in self._rules)
         rules = self._rules.values() if updating else ()
         needed += [sums.sum_and_update, sums.sum_chunks] * any(x.sums_tensor for x in rules)
         needed += [sums.sum_bands] * any(x.is_factored for x in rules)
@@ -130,13 +137,14 @@ class Plan(TablePlan):
 
     def prepare(self) -> None:
         self._compile(updating=True)
-        self.native = partial(self._run, self._job_at, False)
+        self.native = None if self.uses_blas else partial(self._run, self._job_at, False)
         self._is_prepared = True
 
     def step(self) -> Outcome:
         if not self._is_prepared:
             self.prepare()
-        return self.outcome(self._run(self._job_at, False))
+        with self.around_kernels():
+            return self.outcome(self._run(self._job_at, False))
 
     def outcome(self, status: int) -> Outcome:
         if not status and not self._needs_norm:
@@ -150,10 +158,11 @@ class Plan(TablePlan):
     def squared_norm(self) -> float:
         if not self._job["measure"]:
             self._compile(updating=False)
-        _require_memory(self._run(self._job_at, True))
+        with self.around_kernels():
+            _require_memory(self._run(self._job_at, True))
         return float(self._job["measured"])
 
 
 def _require_memory(status: int) -> None:
     if status == records.OUT_OF_MEMORY:
-        raise MemoryError("there is not enough memory to find the duplicates among the rows")
+        raise MemoryError("there is not enough memory for the lists of sparse rows or the panels")

@@ -11,7 +11,7 @@ from fastopt.arrays.memory import address
 from fastopt.backends.spans import Extras, Form, Group, Span
 from fastopt.formats.dtypes import FLOAT32, FLOAT64, INT8_CODES
 
-from . import step
+from . import sources, step
 from .compiler import DIGEST, kernel
 from .cpu import Plan, stages_for
 from .records import words
@@ -22,7 +22,7 @@ MAX_DIMENSIONS = 64
 # that a step writes, in order. The last name makes the type differ between versions of these
 # sources, so that Numba never loads a caller that was compiled for another.
 HANDLE = words(
-    "job step find_rows parameters groups group_count written written_count has_schedule "
+    "job step open_sources parameters groups group_count written written_count has_schedule "
     f"fault culprit version_{DIGEST}"
 )
 GROUP = words("rule", "lr lr_scale")
@@ -86,7 +86,9 @@ def open_handle(
     for name, table in tables.items():
         handle[name] = address(table)
     handle["group_count"], handle["written_count"] = len(rules), len(arrays)
-    handle["step"], handle["find_rows"] = (kernel(x).address for x in (step.step, step.find_rows))
+    handle["step"], handle["open_sources"] = (
+        kernel(x).address for x in (step.step, sources.open_sources)
+    )
     handle["has_schedule"] = has_schedule
     try:
         yield handle

@@ -122,7 +122,7 @@ def _bind_by_type(handle: Any, index: Any, grad: Any) -> Any:
         _bind_values(handle, index, grad.values, indices.size)
         p.sparse, p.row_count = True, indices.size
         p.rows = _unshared_address(handle, index, indices)
-        record(handle.job, JOB).find_rows = handle.find_rows
+        record(handle.job, JOB).open_sources = handle.open_sources
 
     if grad == types.none:
         return absent
@@ -189,7 +189,7 @@ def take_step(handle: Any, grads: Any, lr: float | None) -> tuple[int, float, fl
         record(group.rule, RULE).lr = group.lr if lr is None else lr * group.lr_scale
 
     job = record(handle.job, JOB)
-    job.find_rows = handle.fault = _NONE
+    job.open_sources = handle.fault = _NONE
     _bind_all(handle, 0, grads)
     status = 0 if handle.fault else call(handle.step, handle.job, False)
     if handle.fault or status:

@@ -192,10 +192,11 @@ def averaging(real: np.dtype) -> int:
 
 
 def addition(real: np.dtype) -> int:
-    def add(sums_at: int, terms_at: int, n: int, is_first: int) -> int:
+    def add(sums_at: int, terms_at: int, n: int, is_first: int, weight_at: int) -> int:
         sums, terms = pointer(sums_at, real), pointer(terms_at, real)
+        weight = like(terms[0], pointer(weight_at, np.float64)[0])
         for i in range(n):
-            sums[i] = terms[i] if is_first else sums[i] + terms[i]
+            sums[i] = weight * terms[i] if is_first else sums[i] + weight * terms[i]
         return 0
 
     return kernel(add, real).address

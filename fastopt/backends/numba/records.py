@@ -61,8 +61,11 @@ STAGES = words(
 )
 
 # A PARAM, and what else the kernels know of a span. A sparse gradient has `distinct` rows; `first`
-# (by distinct row) and `next` (by position; 0 ends a chain) are arrays of int32 positions.
-SPAN = np.dtype(PARAM.descr + words("stages distinct first next").descr, align=True)
+# (by distinct row) and `next` (by position; 0 ends a chain) are arrays of int32 positions, and
+# `bag` has each position's bag. An outer product has code to `multiply` about `panel` elements out.
+SPAN = np.dtype(
+    PARAM.descr + words("stages distinct first next bag multiply panel").descr, align=True
+)
 
 # One array on its way through a tile. `side` holds its low bits or its scales.
 STREAM = words("data side tile decode encode item_size phase values")
@@ -76,7 +79,7 @@ FRAME = words(
     ("constants", np.float64, MAX_CONSTANTS),
     ("row_state", np.float64, MAX_STATES),
     *((name, np.int64) for name in ("rule", "stages", "step", "conditioned", "scratch")),
-    *((name, np.int64) for name in ("history", "planes", "plane_size")),
+    *((name, np.int64) for name in ("history", "planes", "plane_size", "panel", "unit_size")),
     *((name, np.float64) for name in ("row_mean", "ema_rate", "ema_noise")),
     *((name, np.float64, 2) for name in ("carried", "squares")),
 )
@@ -92,8 +95,8 @@ TASK_RECORDS = MAX_TASKS + 1 + MAX_TASKS // 2
 # One step: the spans, the code to call, the result and the options.
 JOB = words(
     "spans count tasks counter threads thread_cost parallel_for parallel_context "
-    "run_pass work update measure find_rows sum_and_update sum_bands sum_chunks "
-    "host_mode visit team status applied culprit",
+    "run_pass work update measure open_sources sum_and_update sum_bands sum_chunks "
+    "visit_panel panels panel_bytes host_mode visit team status applied culprit",
     "factor grad_norm measured tiny ordinary huge",
     *OPTIONS.descr,
 )

@@ -71,15 +71,37 @@ def _next_duplicate(p: Any, position: int) -> int:
 
 
 @inlined
+def _has_terms(p: Any, position: int) -> bool:
+    return p.row_weights != 0 or _next_duplicate(p, position) != 0
+
+
+@inlined
+def _row_at(p: Any, position: int) -> int:
+    return position if p.mask else pointer(p.rows, np.int64)[position]
+
+
+@inlined
+def _weight_of_term(p: Any, position: int, item_size: int) -> float:
+    if not p.row_weights:
+        return 1.0
+    if item_size == 8:
+        return pointer(p.row_weights, np.float64)[position]
+    return pointer(p.row_weights, np.float32)[position]
+
+
+@inlined
 def _read_gradient(frame: int, p: Any, add: int, position: int, column: int, n: int) -> int:
     """Part of the gradient's row at `position`, with its duplicates added in order."""
     s, sums, is_first = stream(frame, GRAD), _tile(frame, _SUMS), True
+    weight = stack(8)
     while True:
-        values = read(s, position * p.row_width + column, n)
-        position = _next_duplicate(p, position)
-        if is_first and not position:
+        row = pointer(p.bag, np.int32)[position] if p.offsets else position
+        values = read(s, row * p.row_width + column, n)
+        if is_first and not _has_terms(p, position):
             return values
-        call(add, sums, values, n, is_first)
+        pointer(weight, np.float64)[0] = _weight_of_term(p, position, s.item_size)
+        call(add, sums, values, n, is_first, weight)
+        position = _next_duplicate(p, position)
         if not position:
             return sums
         is_first = False
@@ -150,6 +172,9 @@ def _prefetch_row(frame: int, p: Any, stages: Any, row: int) -> None:
     _prefetch_run(p.weights + row * nbytes, nbytes)
     if p.low_bits:
         _prefetch_run(p.low_bits + row * nbytes, nbytes)
+    if p.mask:
+        nbytes = p.row_width * stages.item_size[GRAD]
+        _prefetch_run(p.grad + row * nbytes, nbytes)
     for slot in range(stages.state_count):
         s = stream(frame, STATE + slot)
         nbytes = s.item_size * (1 if stages.row_slots >> slot & 1 else p.row_width)
@@ -214,20 +239,21 @@ def update(frame: int, job_at: int, task_at: int, span: int, begin: int, end: in
     job, p = record(job_at, JOB), record(span, SPAN)
     stages = record(p.stages, STAGES)
     prepare(frame, job, p, stages, p.sums)
-    has_extras = p.ema or p.copy or job.zero_grads or record(frame, FRAME).conditioned
+    zeroes = job.zero_grads and not (p.offsets or p.left)  # bags wait for the whole pass
+    has_extras = p.ema or p.copy or zeroes or record(frame, FRAME).conditioned
     in_place = stages.is_wide and not (has_extras or stages.planes or stages.estimate)
 
     # A dense range is some columns of a single row.
     in_rows, width = p.sparse or stages.by_row != 0, p.row_width
     first_row, end_row = (begin, end) if in_rows else (0, 1)
     first_column, end_column = (0, width) if in_rows else (begin, end)
-    rows, first, held = pointer(p.rows, np.int64), pointer(p.first, np.int32), 0
+    first, held = pointer(p.first, np.int32), 0
     for i in range(first_row, end_row):
         position = first[i] if p.sparse else i
-        row = rows[position] if p.sparse else i
+        row = _row_at(p, position) if p.sparse else i
         if p.sparse and i + _ROWS_AHEAD < p.distinct:
-            _prefetch_row(frame, p, stages, rows[first[i + _ROWS_AHEAD]])
-        stride = end_column if in_place and not _next_duplicate(p, position) else TILE
+            _prefetch_row(frame, p, stages, _row_at(p, first[i + _ROWS_AHEAD]))
+        stride = end_column if in_place and not _has_terms(p, position) else TILE
         if stages.by_row:
             _reduce_row(frame, p, position, row, stride)
         column = first_column
@@ -237,7 +263,7 @@ def update(frame: int, job_at: int, task_at: int, span: int, begin: int, end: in
                 n = (-(p.weights + at * stages.real_size) & 63) // stages.real_size or n
             g = _read_gradient(frame, p, stages.add, position, column, n)
             held |= _update_tile(frame, p, stages, g, at, n)
-            if job.zero_grads:
+            if zeroes:
                 _zero_gradient(frame, p, position, column, n)
             column += n
     return held
@@ -253,7 +279,7 @@ def measure(frame: int, job_at: int, task_at: int, span: int, begin: int, end: i
     first_column, end_column = (0, width) if p.sparse else (begin, end)
     for i in range(first_row, end_row):
         position = pointer(p.first, np.int32)[i] if p.sparse else 0
-        stride = TILE if s.decode or _next_duplicate(p, position) else NORM_CHUNK
+        stride = TILE if s.decode or _has_terms(p, position) else NORM_CHUNK
         column = first_column
         while column < end_column:
             n = min(stride, end_column - column)

@@ -16,65 +16,11 @@ from fastopt.backends.sums import UPDATE
 
 from .element import has_phase, verdict
 from .native import call, inlined, libc, pointer, set_float_mode
-from .primitives import record, sqrt, u64
+from .primitives import record, sqrt
 from .records import GRAD, JOB, NONFINITE_GRADIENT, OK, OUT_OF_MEMORY, SPAN, STAGES
 from .runs import RESCALE, memset
 
-_malloc, _free = libc("malloc", 1, types.int64), libc("free", 1, types.none)
-
-
-@inlined
-def _has_rows(p: Any) -> bool:
-    return p.sparse and p.grad != 0 and p.size > 0
-
-
-@inlined
-def _table_bits(rows: int) -> int:
-    """A hash table this empty rarely probes twice, which keeps its branches predictable."""
-    bits = 3
-    while 1 << bits <= 4 * rows:
-        bits += 1
-    return bits
-
-
-@inlined
-def _chain_duplicates(p: Any, table_at: int) -> None:
-    bits, distinct = _table_bits(p.row_count), 0
-    memset(table_at, -1, 4 << bits)
-    memset(p.next, 0, 4 * p.row_count)
-    rows, table = pointer(p.rows, np.int64), pointer(table_at, np.int32)
-    first, following = pointer(p.first, np.int32), pointer(p.next, np.int32)
-    for position in range(p.row_count):
-        row = rows[position]
-        slot = np.int64(u64(row) * u64(0x9E3779B97F4A7C15) >> u64(64 - bits))
-        while table[slot] >= 0 and rows[table[slot]] != row:
-            slot = (slot + 1) & ((1 << bits) - 1)
-        if table[slot] < 0:
-            first[distinct] = position
-            distinct += 1
-        else:
-            following[table[slot]] = position
-        table[slot] = position  # the end of this row's chain
-    p.distinct = distinct
-
-
-def find_rows(job_at: int) -> int:
-    """Find the duplicates among sparse rows. Returns memory to free, or 0 if it got none."""
-    job, total, most = record(job_at, JOB), 0, 0
-    for i in range(job.count):
-        p = record(job.spans, SPAN, i)
-        if _has_rows(p):
-            total, most = total + p.row_count, max(most, p.row_count)
-    table_bytes = 4 << _table_bits(most)
-    memory = _malloc(table_bytes + 8 * total) if most < 2**31 else 0
-    positions = memory + table_bytes
-    for i in range(job.count if memory else 0):
-        p = record(job.spans, SPAN, i)
-        if _has_rows(p):
-            p.first, p.next = positions, positions + 4 * p.row_count
-            positions += 8 * p.row_count
-            _chain_duplicates(p, memory)
-    return memory
+_free = libc("free", 1, types.none)
 
 
 @inlined
@@ -101,12 +47,17 @@ def _find_culprit(job: Any) -> int:
 
 
 @inlined
-def _zero_gradients(job: Any) -> None:
+def _zero_gradients(job: Any, only_bags: bool) -> None:
     for i in range(job.count):
         p = record(job.spans, SPAN, i)
-        if p.grad and p.size > 0:
-            length = p.row_count * p.row_width if p.sparse else p.size
-            memset(p.grad, 0, length * record(p.stages, STAGES).item_size[GRAD])
+        if not p.grad or p.size == 0 or p.left or (only_bags and not p.offsets):
+            continue
+        size = record(p.stages, STAGES).item_size[GRAD]
+        row_bytes, rows = size * p.row_width, p.bag_count if p.offsets else p.row_count
+        if not p.mask:
+            memset(p.grad, 0, rows * row_bytes if p.sparse else p.size * size)
+        for distinct in range(p.distinct if p.mask else 0):
+            memset(p.grad + pointer(p.first, np.int32)[distinct] * row_bytes, 0, row_bytes)
 
 
 @inlined
@@ -137,7 +88,7 @@ def _norm_pass(job: Any) -> bool:
     if not job.skip_nonfinite:
         job.culprit, job.status = _find_culprit(job), NONFINITE_GRADIENT
     if job.zero_grads:
-        _zero_gradients(job)
+        _zero_gradients(job, False)
     return False
 
 
@@ -145,8 +96,8 @@ def step(job_at: int, only_measure: int) -> int:
     """Does what fastopt_step does, or what fastopt_squared_norm does."""
     job = record(job_at, JOB)
     job.applied, job.culprit, job.status = False, -1, OK
-    rows = call(job.find_rows, job_at) if job.find_rows else 0
-    if job.find_rows and not rows:
+    sources = call(job.open_sources, job_at) if job.open_sources else 0
+    if job.open_sources and not sources:
         return OUT_OF_MEMORY
     job.host_mode = set_float_mode()
     if only_measure:
@@ -159,8 +110,10 @@ def step(job_at: int, only_measure: int) -> int:
             call(job.run_pass, job, 0, job.count, job.update)
         if has_phase(job, UPDATE):
             job.status = OK if job.culprit < 0 else NONFINITE_GRADIENT
+            if job.zero_grads and sources:
+                _zero_gradients(job, True)
             _advance_clocks(job)
             job.applied = True
     set_float_mode(job.host_mode)
-    _free(rows)
+    _free(sources)
     return job.status

@@ -22,9 +22,8 @@ _SPARSE_ROW_COST = 128  # a cache miss, beyond the row's own elements
 
 
 @inlined
-def _extent(job: Any, index: int) -> tuple[int, int, int]:
+def _plain_extent(job: Any, p: Any) -> tuple[int, int, int]:
     """A span's length in elements, rows or bands, the multiples to cut it at, and their cost."""
-    p = record(job.spans, SPAN, index)
     if not p.grad or p.size == 0:
         return 0, 1, 1
     if job.visit == job.sum_bands:
@@ -37,6 +36,16 @@ def _extent(job: Any, index: int) -> tuple[int, int, int]:
     if job.visit == job.update and record(p.stages, STAGES).by_row:
         return p.size // p.row_width, 1, p.row_width
     return p.size, NORM_CHUNK, 1
+
+
+@inlined
+def _extent(job: Any, index: int) -> tuple[int, int, int]:
+    """An outer product is cut between panels."""
+    p = record(job.spans, SPAN, index)
+    length, unit, cost = _plain_extent(job, p)
+    while p.left and length and unit * cost < p.panel:
+        unit *= 2
+    return length, unit, cost
 
 
 @inlined
@@ -73,9 +82,12 @@ def _run_task(frame: int, job: Any, index: int) -> None:
     for i in range(task.span, following.span + (following.at > 0)):
         begin = task.at if i == task.span else 0
         end = following.at if i == following.span else _extent(job, i)[0]
-        if begin != end:
-            is_bad = call(job.visit, frame, job, task, record(job.spans, SPAN, i), begin, end)
-            if is_bad and task.culprit < 0:
+        p, visit, stride = record(job.spans, SPAN, i), job.visit, max(end, 1)
+        if p.left:
+            _, stride, record(frame, FRAME).unit_size = _extent(job, i)
+            visit = job.visit_panel
+        for at in range(begin, end, stride):
+            if call(visit, frame, job, task, p, at, min(at + stride, end)) and task.culprit < 0:
                 task.culprit = i
 
 
@@ -84,6 +96,7 @@ def work(job_at: int, thread: int) -> int:
     at every step, and then helps the others."""
     job, frame = record(job_at, JOB), stack(WORKSPACE_BYTES)
     record(frame, FRAME).rule = 0
+    record(frame, FRAME).panel = job.panels + i32(thread) * job.panel_bytes
     host = set_float_mode()
     for i in range(job.team):
         share = record(job.tasks, TASK, MAX_TASKS + 1 + (i32(thread) + i) % job.team)

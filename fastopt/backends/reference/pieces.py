@@ -1,14 +1,16 @@
 """Reads and writes a span in pieces that are small enough to work on as float64."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.arrays.gradients import Masked, Outer, Rows
 from fastopt.arrays.memory import Array, memory_of
+from fastopt.arrays.sources import terms_of
 from fastopt.backends.spans import Span
 from fastopt.formats import int8, low_bits, rounding
 from fastopt.formats.dtypes import BFLOAT16, BLOCK, INT8_CODES
@@ -28,6 +30,14 @@ def _elements_of(rows: np.ndarray, width: int) -> np.ndarray:
     return (rows[:, None] * width + np.arange(width)).ravel()
 
 
+class Terms(NamedTuple):
+    """What adds up to some rows of a sparse gradient, row after row."""
+
+    values: np.ndarray  # each term's row in the span's `grad`
+    weights: np.ndarray | None
+    starts: np.ndarray  # each row's first term
+
+
 @dataclass
 class Piece:
     """Whole blocks of a dense span, or whole rows where it is sparse or its rule walks rows.
@@ -38,8 +48,7 @@ class Piece:
     span: Span
     elements: slice | np.ndarray
     rows: slice | np.ndarray  # for state that has one value for each
-    gradient_rows: np.ndarray | None = None  # sparse: positions in the gradient, row by row
-    repeats: np.ndarray | None = None  # sparse: how many of those positions each row has
+    terms: Terms | None = None  # if sparse
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -63,17 +72,39 @@ class Piece:
     def read_array(self, array: Array) -> np.ndarray:
         return self._shaped(_take(array, self.elements).astype(np.float64))
 
-    def stored_gradient(self) -> np.ndarray:
-        rows = self.gradient_rows
-        elements = self.elements if rows is None else _elements_of(rows, self.span.row_width)
-        return _take(self.span.grad, elements).astype(np.float64)
+    def gradient(self, each: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
+        """The sums of the gradient's terms, with `each` applied to every stored number first."""
 
-    def merge(self, stored: np.ndarray) -> np.ndarray:
-        """Sum duplicate rows."""
-        if self.repeats is not None:
-            starts = np.cumsum(self.repeats) - self.repeats
-            stored = np.add.reduceat(stored.reshape(-1, self.span.row_width), starts).ravel()
-        return self._shaped(stored)
+        def read(array: Array, index: Any) -> np.ndarray:
+            return each(_take(array, index).astype(np.float64))
+
+        span, source, width = self.span, self.span.source, self.span.row_width
+        if isinstance(source, Outer):
+            return self._shaped(self._product(source.left, read))
+        if self.terms is None:
+            return self._shaped(read(span.grad, self.elements))
+        terms = read(span.grad, _elements_of(self.terms.values, width)).reshape(-1, width)
+        if self.terms.weights is not None:
+            terms = terms * read(self.terms.weights, ...)[:, None]
+        return self._shaped(np.add.reduceat(terms, self.terms.starts).ravel())
+
+    def _product(self, left: Array, read: Callable[[Array, Any], np.ndarray]) -> np.ndarray:
+        assert isinstance(self.elements, slice)
+        (batch, height), width = left.shape, self.span.row_width
+        at, end, parts = self.elements.start, self.elements.stop, []
+
+        def lines(factor: Array, length: int, first: int, count: int) -> np.ndarray:
+            places = np.arange(batch)[:, None] * length + np.arange(first, first + count)
+            return read(factor.reshape(-1), places.ravel()).reshape(batch, count)
+
+        while at < end:  # part of a row, then whole rows, then part of a row
+            row, column = divmod(at, width)
+            columns = min(width - column, end - at)
+            rows = (end - at) // width if columns == width else 1
+            right = lines(self.span.grad, width, column, columns)
+            parts.append((lines(left, height, row, rows).T @ right).ravel())
+            at += rows * columns
+        return np.concatenate(parts)
 
     def read(self) -> Values:
         state, rule = self.span.state, self.span.rule
@@ -131,15 +162,16 @@ class Pieces:
     """The pieces of a span that its gradient touches."""
 
     def __init__(self, span: Span, size: int = PIECE) -> None:
-        by_rows = span.rows is not None or span.rule.walks_rows
+        by_rows = span.is_sparse or span.rule.walks_rows
         self._span, self._width = span, max(span.row_width, 1) if by_rows else 1
         self._length, self._stride = span.weights.size // self._width, math.ceil(size / self._width)
         if span.grad is None or span.weights.size == 0:
             self._length = 0
-        elif span.rows is not None:
-            self._positions = np.argsort(span.rows, kind="stable")
-            self._rows, self._repeats = np.unique(span.rows, return_counts=True)
-            self._starts = np.concatenate([[0], np.cumsum(self._repeats)])
+        elif isinstance(span.source, Rows | Masked):
+            rows, self._values = terms_of(span.source)
+            self._positions = np.argsort(rows, kind="stable")
+            self._rows, repeats = np.unique(rows, return_counts=True)
+            self._starts = np.concatenate([[0], np.cumsum(repeats)])
             self._length = self._rows.size
 
     def __len__(self) -> int:
@@ -151,8 +183,11 @@ class Pieces:
     def __getitem__(self, number: int) -> Piece:
         span, width = self._span, self._width
         start, stop = number * self._stride, min((number + 1) * self._stride, self._length)
-        if span.rows is not None:
-            rows, repeats = self._rows[start:stop], self._repeats[start:stop]
-            positions = self._positions[self._starts[start] : self._starts[stop]]
-            return Piece(span, _elements_of(rows, width), rows, positions, repeats)
+        if span.source and span.is_sparse:
+            rows, starts = self._rows[start:stop], self._starts[start:stop]
+            positions = self._positions[starts[0] : self._starts[stop]]
+            weights = span.source.sides().get("row_weights")
+            own = None if weights is None else weights[positions]
+            terms = Terms(self._values[positions], own, starts - starts[0])
+            return Piece(span, _elements_of(rows, width), rows, terms)
         return Piece(span, slice(start * width, stop * width), slice(start, stop))

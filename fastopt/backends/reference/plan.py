@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fastopt.arrays.gradients import Masked
 from fastopt.arrays.memory import Array
 from fastopt.backends import plan, sums
 from fastopt.backends.spans import Outcome, Span
@@ -62,7 +63,7 @@ class Plan(plan.Plan):
             culprits = [i for i, span in active if self._update(span, clip)]
             self._counter += extras.counted
         for _, span in active if extras.zero_grads else ():
-            span.grad[...] = 0  # type: ignore[index]
+            _zero_gradient(span)
         return int(self._counter[0]), norm, not refused, min(culprits, default=None)
 
     def _worst_span(self) -> int:
@@ -136,9 +137,17 @@ class Plan(plan.Plan):
         return any_held
 
 
+def _zero_gradient(span: Span) -> None:
+    assert span.grad is not None
+    if isinstance(span.source, Masked):
+        span.grad.reshape(span.source.mask.size, span.row_width)[span.source.mask] = 0
+    elif not span.is_outer:
+        span.grad[...] = 0
+
+
 def _contents(span: Span) -> Iterator[tuple[Piece, Values, np.ndarray]]:
     for piece in Pieces(span):
-        yield piece, piece.read(), piece.merge(piece.stored_gradient())
+        yield piece, piece.read(), piece.gradient()
 
 
 def _flushed(span: Span, values: np.ndarray) -> np.ndarray:

@@ -27,8 +27,8 @@ def norm_of(arrays: Iterable[np.ndarray]) -> float:
 
 def gradient_norm(spans: Iterable[Span]) -> float:
     def summed(piece: Piece) -> np.ndarray:
-        """Duplicate rows may overflow the gradient's own arithmetic."""
-        x, wide = piece.merge(piece.stored_gradient()), wide_dtype(piece.span.grad.dtype)  # type: ignore[union-attr]
+        """A sum of terms may overflow the gradient's own arithmetic."""
+        x, wide = piece.gradient(), wide_dtype(piece.span.grad.dtype)  # type: ignore[union-attr]
         return np.where(np.abs(x) > np.finfo(wide).max, np.inf, x)
 
     return norm_of(summed(piece) for span in spans for piece in Pieces(span))

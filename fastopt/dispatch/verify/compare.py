@@ -40,7 +40,7 @@ def _sample(spans: Sequence[Span]) -> dict[int, list[Piece]]:
 
 def _norm_coarseness(span: Span) -> float:
     """The norm sums duplicates in the gradient's arithmetic, which may be the narrower one."""
-    narrower = span.rows is not None and span.grad.dtype != span.weights.dtype == FLOAT64  # type: ignore[union-attr]
+    narrower = span.is_sparse and span.grad.dtype != span.weights.dtype == FLOAT64  # type: ignore[union-attr]
     return float(np.finfo(FLOAT32).eps / np.finfo(FLOAT64).eps) if narrower else 1.0
 
 

@@ -26,14 +26,24 @@ def _read_clock(span: Span) -> tuple[int, list[float]]:
 
 
 def _gradient(piece: Piece) -> Bounded:
-    """Duplicate rows are summed in the kernel's arithmetic, and may cancel or overflow."""
-    wide, stored = wide_dtype(piece.span.weights.dtype), piece.stored_gradient()
-    terms, size = piece.merge(np.ones_like(stored)), piece.merge(np.abs(stored))
-    limits = np.finfo(min(wide, wide_dtype(piece.span.grad.dtype)))  # type: ignore[union-attr]
-    radius = (terms - 0.5) * float(np.finfo(wide).eps) * size + terms * float(limits.tiny)
-    unknown = (terms > 1) & (size > limits.max / 2) & (piece.merge(stored * 0) == 0)  # all finite
+    """Its terms are summed in the kernel's arithmetic, and may cancel or overflow."""
+    span, value = piece.span, piece.gradient()
+    wide, own = wide_dtype(span.weights.dtype), wide_dtype(span.grad.dtype)  # type: ignore[union-attr]
+    limits, tiny = np.finfo(min(wide, own)), float(np.finfo(min(wide, own)).tiny)
+    if span.source is None:
+        return Bounded(value, 0.5 * float(np.finfo(wide).eps) * np.abs(value) + tiny, wide)
+    eps, has_products = float(np.finfo(wide).eps), "row_weights" in span.source.sides()
+    if span.is_outer:  # which is multiplied out in its factors' arithmetic
+        eps, has_products = float(limits.eps), True
+    # A factor that flushes to zero takes its whole product with it.
+    floor = tiny / eps if has_products else 0.0
+    terms, size = piece.gradient(np.ones_like), piece.gradient(lambda x: np.abs(x) + floor)
+    roundings = terms + has_products
+    radius = (roundings - 0.5) * eps * size + terms * tiny
+    is_finite = piece.gradient(lambda x: x * 0) == 0
+    unknown = (roundings > 1) & (size > limits.max / 2) & is_finite
     radius[unknown] = np.inf
-    return Bounded(np.where(unknown, 0, piece.merge(stored)), radius, wide)
+    return Bounded(np.where(unknown, 0, value), radius, wide)
 
 
 def agree(norm: float, expected: float, budget: float) -> bool:
@@ -79,8 +89,8 @@ class Judge:
         for piece, old, _ in self.before:
             for name, values in () if applied else piece.read().items():
                 self._compare_array(piece, name, values, old[name], 0.0)
-            if self._extras.zero_grads:
-                left = piece.merge(np.abs(piece.stored_gradient()))
+            if self._extras.zero_grads and not self.span.is_outer:
+                left = piece.gradient(lambda x: np.abs(np.nan_to_num(x, nan=1.0)))
                 self._compare_array(piece, "the zeroed gradient", left, np.zeros_like(left), 0.0)
         self.require("the step count", _read_clock(self.span)[0], self.steps + applied)
         return any_held

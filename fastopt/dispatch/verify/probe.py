@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastopt import backends
+from fastopt.arrays.gradients import Masked, Outer, Rows
 from fastopt.arrays.memory import HOST, Array, Memory, memory_of
 from fastopt.backends.reference.pieces import Pieces
 from fastopt.backends.spans import CLOCK, Extras, Form, Group, Span
@@ -21,6 +22,8 @@ from .compare import Check
 # Whole tiles, whole vectors and a ragged tail, both in all and in each row.
 SHAPE = (33, BLOCK + 23)
 ROWS = np.arange(30) * 7 % 22  # out of order, and some twice
+OFFSETS = np.array([0, 4, 4, 5, 29, 30])  # with an empty bag, and a row twice in one
+SAMPLES = 5  # of an outer product
 # On the host, a step on so many copies is cut into tasks for two threads, within and between them.
 COPIES = 7
 THREADED_SIZE = 32768  # fewer weights start no thread, so neither does their probe
@@ -43,6 +46,22 @@ def _moved(array: np.ndarray, memory: Memory) -> Array:
     return moved
 
 
+def _source_like(like: Span, frequencies: Iterator[int], memory: Memory) -> tuple[Any, int]:
+    """A source with the same sides and no values, and how many rows its values must have."""
+    if like.source is None:
+        return None, SHAPE[0]
+    sides = like.source.sides()
+    if "left" in sides:
+        left = _wave(SAMPLES * SHAPE[0], frequencies).astype(sides["left"].dtype)
+        return Outer(_moved(left.reshape(SAMPLES, -1), memory), None), SAMPLES
+    if "mask" in sides:
+        return Masked(np.isin(np.arange(SHAPE[0]), ROWS * 3 // 2), None), SHAPE[0]
+    rows = Rows(ROWS, None, OFFSETS if "offsets" in sides else None)
+    if "row_weights" in sides:
+        rows.weights = _wave(ROWS.size, frequencies).astype(sides["row_weights"].dtype)
+    return rows, ROWS.size if rows.offsets is None else OFFSETS.size - 1
+
+
 def _made_up(like: Span, extras: Extras) -> list[Span]:
     """Equal spans for the same kernel as `like`."""
     rule, form, frequencies = like.rule, Form.of(like), itertools.count(1)
@@ -63,11 +82,11 @@ def _made_up(like: Span, extras: Extras) -> list[Span]:
     for name in FACTORS * rule.is_factored:
         state[name][:] = abs(_wave(state[name].size, frequencies)) + 0.03
 
-    rows = None if like.rows is None else ROWS
-    grad = _wave(weights.size if rows is None else ROWS.size * SHAPE[1], frequencies)
+    memory = memory_of(like.weights)
+    source, grad_rows = _source_like(like, frequencies, memory)
+    grad = _wave(grad_rows * SHAPE[1], frequencies)
     if not (extras.needs_norm or rule.needs_whole_tensor):  # under which nothing would move
         grad[[20, -2]] = np.nan, np.inf  # for the guard
-    memory = memory_of(like.weights)
     return [
         replace(
             span,
@@ -75,7 +94,7 @@ def _made_up(like: Span, extras: Extras) -> list[Span]:
             weights=_moved(span.weights, memory),
             state={name: _moved(array, memory) for name, array in state.items()},
             grad=_moved(grad.astype(form.grad), memory),
-            rows=rows,
+            source=source,
             copy=None if like.copy is None else memory.zeros((weights.size,), like.copy.dtype),
             sums=new_sums(rule, span.shape, memory),
         )

@@ -9,6 +9,7 @@ import pytest
 from own_rules import OWN_RULES
 from table import FLOATS, FORMATS, PLAIN, STATEFUL, VARIANTS, bfloat16, each
 
+from fastopt import Outer, Rows
 from fastopt.backends.spans import Group, Span
 from fastopt.errors import BackendUnavailableError
 
@@ -44,14 +45,14 @@ def own_code(kernel):
     return entry
 
 
-def check_update(rule, storage, rows=None, copy=None, **extras):
+def check_update(rule, storage, source=None, copy=None, **extras):
     from fastopt.backends.cuda.sums import sums_kernel
     from fastopt.backends.cuda.update import Kind, update_kernel
 
     weight_dtype, grad_dtype, options = storage
     weights, grad = np.zeros((1, 1), weight_dtype), np.zeros((1, 1), grad_dtype)
     state = rule.init(weights, **options, **extras)
-    span = Span("", 0, 0, Group(rule), None, weights, state, 1, grad, rows, copy, (1, 1))
+    span = Span("", 0, 0, Group(rule), None, weights, state, 1, grad, source, copy, (1, 1))
     if rule.sums_tensor:  # which is summed in float64
         assert b"ld.global.v" in compiled(sums_kernel(Kind.of(span), THREADS))
     code = own_code(update_kernel(Kind.of(span), THREADS))
@@ -76,9 +77,18 @@ def test_every_variant_compiles_without_stray_float64(pair):
     check_update(*pair)
 
 
+@pytest.mark.parametrize(("name", "storage"), [("AdamW", "compact"), ("Adafactor", "float32")])
+def test_outer_products_compile_without_float64(name, storage):
+    from fastopt.backends.cuda.measure import Measured, measure_kernel
+
+    check_update(PLAIN[name], FORMATS[storage], source=Outer(None, None))
+    kind = Measured(np.dtype(FORMATS[storage][1]), False, is_outer=True)
+    assert ".f64" not in own_code(measure_kernel(kind, THREADS)).replace("param.f64", "")
+
+
 def test_rows_and_extras_compile_without_float64():
     rule, copy = VARIANTS["Adagrad-rowwise"], np.zeros(1, bfloat16)
-    check_update(rule, FORMATS["float32"], rows=np.zeros(1, int), copy=copy)
+    check_update(rule, FORMATS["float32"], source=Rows([0], None), copy=copy)
     check_update(PLAIN["AdamW"], FORMATS["float32"], ema=True)
 
 
