@@ -10,7 +10,7 @@ import fastopt
 from fastopt import rules
 from fastopt.formats.dtypes import BFLOAT16
 
-from . import peers, sparse
+from . import forms, peers, sparse
 from .work import Contender, Work, floor, ours
 
 K, M = 2**10, 2**20
@@ -151,6 +151,25 @@ def _rows(number: int, title: str, work: sparse.Lookups, target: float | None) -
     )
 
 
+def _outer(batch: int, target: float, note: str = "", **options) -> Case:
+    """From 128 samples the peer is the product and then our own dense step."""
+    work = forms.Product(batch, options=options)
+    step, then = (
+        ("fastopt", forms.product_then_ours)
+        if batch >= 128
+        else ("torch fused", forms.product_then_torch)
+    )
+    found = {f"{x}'s product, {step}": partial(then, work, x) for x in ("torch", "NumPy")}
+    makers = (partial(forms.outer, work, backend=name) for name in ("auto", "numpy"))
+    return Case(21, f"Outer, 8,192 x 4,096, batch {batch}{note}", *makers, found, target)
+
+
+def _masked(share: float, dense_steps: float) -> Case:
+    makers = (partial(forms.masked, share, backend=name) for name in ("auto", "numpy"))
+    found = {"fastopt's dense step": partial(forms.masked, None)}
+    return Case(22, f"Masked, {share:.0%} of 1M x 48", *makers, found, round(1 / dense_steps, 2))
+
+
 def _numba(title: str, work: Work, target: float) -> Case:
     numba, c = (partial(ours, work, backend=name) for name in ("numba", "c"))
     return Case(13, f"Numba, {title}", numba, _reference(work), {"fastopt's C": c}, target)
@@ -168,6 +187,7 @@ MIXED = replace(FLOAT32, dtype=BFLOAT16, options={"max_grad_norm": 1.0})
 COMPACT = replace(FLOAT32, dtype=BFLOAT16, options={"state_dtype": "int8", "master_weights": False})
 INT8 = Work(ADAMW, [16 * M], options={"state_dtype": "int8"})
 ROWWISE = sparse.Lookups(rules.Adagrad(rowwise=True))
+BAGS = replace(ROWWISE, touched=2048 * 20, bag=20)
 SPARSE_ADAM = rules.Adam(eps=1e-15)  # SparseAdam adds eps before its bias correction
 
 CASES = [
@@ -232,4 +252,9 @@ CASES = [
     _numba("as case 8", MIXED, 0.5),
     _numba("as case 9", COMPACT, 0.5),
     *_newer_rules(),
+    *(_outer(batch, target) for batch, target in {1: 1.5, 8: 2, 32: 2, 128: 1, 512: 1}.items()),
+    *(_outer(batch, 3, ", clipped", max_grad_norm=1.0) for batch in (8, 32)),
+    *(_masked(share, dense_steps) for share, dense_steps in {0.1: 0.3, 0.3: 0.6, 0.6: 1}.items()),
+    _rows(23, "row-wise Adagrad, 2,048 bags of 20 from 1M x 64", BAGS, 2),
+    _rows(23, "the same, Zipf rows", replace(BAGS, zipf=True), 2),
 ]

@@ -23,6 +23,7 @@ PACKAGES = (
     "torch-optimi",
     "schedulefree",
 )
+TABLES = {"table": range(17), "table of rules": range(17, 20), "table of forms": range(21, 24)}
 FLOOR_TARGETS = {3: 0.95, 18: 0.9, 19: 0.9}  # by case
 
 
@@ -94,7 +95,7 @@ def main() -> None:
     results = json.loads(arguments.results.read_text())
     page, every = DOCS / "performance.md", results["benchmarks"]
     # Each table is rewritten only by a run that has some of its cases.
-    for mark, numbers in {"table": range(17), "table of rules": range(17, 20)}.items():
+    for mark, numbers in TABLES.items():
         if benchmarks := [x for x in every if x["extra_info"]["number"] in numbers]:
             print(text := table(results, benchmarks))
             between_marks = rf"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- end of {mark} -->)"

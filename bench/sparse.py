@@ -21,12 +21,16 @@ class Lookups:
     width: int = 64
     touched: int = 8192
     zipf: bool = False
+    bag: int = 1  # rows that share one row of values
 
     def table(self) -> np.ndarray:
         return random_array((self.table_rows, self.width), 0)
 
     def values(self) -> np.ndarray:
-        return random_array((self.touched, self.width), 1)
+        return random_array((self.touched // self.bag, self.width), 1)
+
+    def offsets(self) -> np.ndarray:
+        return np.arange(0, self.touched + 1, self.bag)
 
     def batches(self) -> np.ndarray:
         rng, shape = np.random.default_rng(2), (BATCHES, self.touched)
@@ -42,8 +46,9 @@ class Lookups:
 def ours(work: Lookups, table: np.ndarray | None = None, **options: Any) -> Contender:
     table, values = work.table() if table is None else table, work.values()
     opt, batches = fastopt.Optimizer(table, work.rule, **options), itertools.cycle(work.batches())
-    opt.prepare(fastopt.Rows(work.batches()[0], values))
-    return work.contender(lambda: opt.step(fastopt.Rows(next(batches), values)), table)
+    offsets = work.offsets() if work.bag > 1 else None
+    opt.prepare(fastopt.Rows(work.batches()[0], values, offsets))
+    return work.contender(lambda: opt.step(fastopt.Rows(next(batches), values, offsets)), table)
 
 
 def torch_sparse_adam(work: Lookups) -> Contender:
@@ -81,7 +86,7 @@ def fbgemm(work: Lookups) -> Contender:
         "max_D": work.width,
         "hash_size_cumsum": torch.tensor([0, work.table_rows]),
         "total_hash_size_bits": work.table_rows.bit_length(),
-        "offsets": torch.arange(work.touched + 1),
+        "offsets": torch.from_numpy(work.offsets()),
         "pooling_mode": 0,
         "indice_weights": torch.empty(0),
         "stochastic_rounding": False,

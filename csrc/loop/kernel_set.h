@@ -181,7 +181,7 @@ static bool update_slice(const slice *s, const step_extras *extras, preparation_
         at += (s->end - s->begin) / TILE * TILE;
         held = tile_loop_for(loop, f)(loop, &step, f, s->begin, at);
     }
-    return held | update_run(loop, &step, f, (run){at, s->end - at, {.start = at}}, 0);
+    return held | update_run(loop, &step, f, (run){at, s->end - at, {.start = at}}, 0, 0);
 }
 
 static void sum_bands(const slice *s, const step_extras *extras) {

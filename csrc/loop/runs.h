@@ -123,19 +123,14 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operand
     return held;
 }
 
-/* Any run in any storage. Under ROW_MEAN the run is the whole of `row`, which is reduced first. */
-INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, int64_t row) {
-    operands x = {0};
-    tile sum;
-    if (f.shape.reductions & ROW_MEAN) {
-        if (r.gradient.terms && r.length <= TILE) /* which saves adding them up twice */
-            r.gradient.sum = read_gradient(&sum, step->param, f.grad, r.gradient, 0, (int)r.length);
-        EACH_STATE (s, f.shape) {
-            if (!is_per_row(f.shape, s)) continue;
-            x.state[s] = (real *)step->param->state[s] + row;
-            x.row_state[s] = *x.state[s];
-        }
-        x.row_mean = mean_square_of_row(step, f, r);
+/* Any run in any storage. Under ROW_MEAN the run is the whole of `row`, whose mean g^2 is given. */
+INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, int64_t row,
+                       real row_mean) {
+    operands x = {.row_mean = row_mean};
+    EACH_STATE (s, f.shape) {
+        if (!is_per_row(f.shape, s)) continue;
+        x.state[s] = (real *)step->param->state[s] + row;
+        x.row_state[s] = *x.state[s];
     }
     bool in_place = is_wide(f) && !step->has_extras && !r.gradient.terms;
     int64_t stride = in_place ? 1 << 30 : TILE;
@@ -196,18 +191,35 @@ INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {
     }
 }
 
-/* Sparse rows, or a dense gradient's rows under ROW_MEAN. */
+/* Sparse rows, or a dense gradient's rows under ROW_MEAN. A group of rows is reduced before any of
+ * them is updated, so that their long waits for sums, roots and divisions overlap. */
 INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
-    enum { ROWS_AHEAD = 8 }; /* scattered rows miss the cache, so ask for them early */
+    enum { GROUP = 8, AHEAD = 16 }; /* scattered rows miss the cache, so ask for them early */
     const fastopt_param *p = s->param;
-    int64_t width = p->row_width;
+    int64_t width = p->row_width, most = width <= TILE ? GROUP : 1;
     bool held = false;
-    for (int64_t i = s->begin; i < s->end; i++) {
-        int64_t row = s->rows ? row_at(p, s->rows->first[i]) : i;
-        if (s->rows && i + ROWS_AHEAD < s->rows->count)
-            prefetch_row(p, f, row_at(p, s->rows->first[i + ROWS_AHEAD]));
-        gradient_run gradient = s->rows ? sparse_row(s, i) : (gradient_run){.start = row * width};
-        held |= update_run(loop, step, f, (run){row * width, width, gradient}, row);
+    for (int64_t first = s->begin; first < s->end; first += most) {
+        int count = (int)smaller(most, s->end - first);
+        int64_t rows[GROUP];
+        gradient_run gradients[GROUP];
+        real means[GROUP];
+        tile sums[GROUP];
+        for (int j = 0; j < count; j++) {
+            int64_t i = first + j, row = rows[j] = s->rows ? row_at(p, s->rows->first[i]) : i;
+            gradient_run g = s->rows ? sparse_row(s, i) : (gradient_run){.start = row * width};
+            if (g.terms && width <= TILE)
+                g.sum = read_gradient(&sums[j], p, f.grad, g, 0, (int)width);
+            gradients[j] = g;
+            means[j] = f.shape.reductions & ROW_MEAN
+                           ? mean_square_of_row(step, f, (run){row * width, width, g})
+                           : 0;
+        }
+        for (int j = 0; j < count; j++) {
+            if (s->rows && first + j + AHEAD < s->rows->count)
+                prefetch_row(p, f, row_at(p, s->rows->first[first + j + AHEAD]));
+            run r = {rows[j] * width, width, gradients[j]};
+            held |= update_run(loop, step, f, r, rows[j], means[j]);
+        }
     }
     return held;
 }

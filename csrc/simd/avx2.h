@@ -6,6 +6,18 @@
 
 #include "partial_copy.h"
 
+/* Whole words move under a mask, which needs no call and so spills no register. */
+#define HAS_WORD_MASKS
+INLINE __m256i first_words(int64_t count) {
+    return (__m256i)((i32v){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count);
+}
+INLINE u32v load_first_words(const void *from, size_t bytes) {
+    return (u32v)_mm256_maskload_ps(from, first_words((int64_t)bytes / 4));
+}
+INLINE void store_first_words(void *to, u32v x, size_t bytes) {
+    _mm256_maskstore_ps(to, first_words((int64_t)bytes / 4), (f32v)x);
+}
+
 INLINE vec square_root(vec x) { return BY_REAL(_mm256_sqrt_ps, _mm256_sqrt_pd)(x); }
 INLINE vec maximum(vec a, vec b) { return BY_REAL(_mm256_max_ps, _mm256_max_pd)(a, b); }
 INLINE vec minimum(vec a, vec b) { return BY_REAL(_mm256_min_ps, _mm256_min_pd)(a, b); }

@@ -19,34 +19,39 @@ INLINE vec sign(vec x) {
     return (vec)(unit & (bitvec)(x != 0));
 }
 
+#ifndef HAS_WORD_MASKS
+#define load_first_words load_first_bytes
+#define store_first_words store_first_bytes
+#endif
+
 /* load_*(from, left) reads a whole vector, or the `left` elements that remain with zeros after
  * them. store_*(to, x, left) writes as many. Neither needs more than the element's alignment. */
-#define DEFINE_ACCESS(name, vector, element)                                 \
-    INLINE vector load_##name(const element *from, int64_t left) {           \
-        vector x;                                                            \
-        if (left >= (int64_t)(sizeof x / sizeof *from)) {                    \
-            memcpy(&x, from, sizeof x);                                      \
-        } else {                                                             \
-            u32v part = load_first_bytes(from, (size_t)left * sizeof *from); \
-            memcpy(&x, &part, sizeof x);                                     \
-        }                                                                    \
-        return x;                                                            \
-    }                                                                        \
-    INLINE void store_##name(element *to, vector x, int64_t left) {          \
-        if (left >= (int64_t)(sizeof x / sizeof *to)) {                      \
-            typedef vector __attribute__((aligned(sizeof *to))) unaligned;   \
-            *(unaligned *)to = x;                                            \
-        } else {                                                             \
-            u32v part = {0};                                                 \
-            memcpy(&part, &x, sizeof x);                                     \
-            store_first_bytes(to, part, (size_t)left * sizeof *to);          \
-        }                                                                    \
+#define DEFINE_ACCESS(name, vector, element, unit)                            \
+    INLINE vector load_##name(const element *from, int64_t left) {            \
+        vector x;                                                             \
+        if (left >= (int64_t)(sizeof x / sizeof *from)) {                     \
+            memcpy(&x, from, sizeof x);                                       \
+        } else {                                                              \
+            u32v part = load_first_##unit(from, (size_t)left * sizeof *from); \
+            memcpy(&x, &part, sizeof x);                                      \
+        }                                                                     \
+        return x;                                                             \
+    }                                                                         \
+    INLINE void store_##name(element *to, vector x, int64_t left) {           \
+        if (left >= (int64_t)(sizeof x / sizeof *to)) {                       \
+            typedef vector __attribute__((aligned(sizeof *to))) unaligned;    \
+            *(unaligned *)to = x;                                             \
+        } else {                                                              \
+            u32v part = {0};                                                  \
+            memcpy(&part, &x, sizeof x);                                      \
+            store_first_##unit(to, part, (size_t)left * sizeof *to);          \
+        }                                                                     \
     }
 
-DEFINE_ACCESS(real, vec, real)
-DEFINE_ACCESS(f32, f32v, float)
-DEFINE_ACCESS(u16, u16v, uint16_t)
-DEFINE_ACCESS(u8, u8v, uint8_t)
+DEFINE_ACCESS(real, vec, real, words)
+DEFINE_ACCESS(f32, f32v, float, words)
+DEFINE_ACCESS(u16, u16v, uint16_t, bytes)
+DEFINE_ACCESS(u8, u8v, uint8_t, bytes)
 
 /* Sums run in 64 bytes of lanes on every instruction set, which fixes their order. */
 enum { SUM_VECTORS = 64 / VECTOR_BYTES, SUM_LANES = 64 / sizeof(real) };
