@@ -1,6 +1,5 @@
 """One step made of several calls."""
 
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -8,16 +7,11 @@ from fastopt.backends.spans import Extras
 from fastopt.dispatch.dispatcher import MOST_PLANS
 from fastopt.dispatch.ledger import StepInfo
 from fastopt.dispatch.plans import Call
-from fastopt.errors import NonFiniteGradientError
 from fastopt.formats.dtypes import FLOAT64
 
 from .engine import tell_autograd
 from .owned import OwningEngine, Part
-
-
-@lru_cache(maxsize=8)  # a plan that gets the same object again need not be configured
-def _uncounted(extras: Extras) -> Extras:
-    return extras._replace(counted=False)
+from .tally import Tally
 
 
 def _new_part(engine: OwningEngine, named: dict[int, Any]) -> Part:
@@ -40,7 +34,7 @@ def _new_part(engine: OwningEngine, named: dict[int, Any]) -> Part:
     return part
 
 
-class BucketedStep:
+class BucketedStep(Tally):
     """What `Optimizer.begin_step` yields. `info` describes the step once a bucket is done."""
 
     def __init__(self, engine: OwningEngine, grad_scale: Any, zero_grads: bool, total: Any) -> None:
@@ -50,11 +44,10 @@ class BucketedStep:
                 "clipping by norm and skipping judge the whole step, so begin_step needs "
                 "squared_norm: the sum of fastopt.squared_norm over all buckets"
             )
-        self._engine, self._extras = engine, extras
+        super().__init__(extras)
+        self._engine = engine
         self._updated: set[int] = set()
-        self._error: NonFiniteGradientError | None = None
         self.is_open = True
-        self.info: StepInfo | None = None
 
     def update(self, grads: Any, *, copy_to: Any = None) -> None:
         """Update the parameters that `grads` names, other than those whose gradient is None."""
@@ -71,21 +64,15 @@ class BucketedStep:
             if not self._updated.isdisjoint(present):
                 label = engine.structure.labels[min(self._updated.intersection(present))]
                 raise ValueError(f"{label} was already updated in this step")
-            try:
-                if named is None:
-                    self.info = engine.step(call, self._extras)
-                else:
-                    self.info = self._step_on(named, copy_to)
-            except NonFiniteGradientError as error:
-                if self._error is None or self._error.parameter is None:
-                    self._error = error.detached()
+            if named is None:
+                self.run(engine.step, call)
+            else:
+                self.run(self._step_on, named, copy_to)
             self._updated.update(present)
-            if self._extras.counted:  # the first bucket counted the step
-                self._extras = _uncounted(self._extras)
 
-    def _step_on(self, grads: dict[int, Any], copy_to: Any) -> StepInfo:
+    def _step_on(self, grads: dict[int, Any], copy_to: Any, extras: Extras) -> StepInfo:
         """With a plan for just these parameters, so that the others cost nothing."""
-        engine, extras = self._engine, self._extras
+        engine = self._engine
         targets = None if copy_to is None else engine.structure.select(copy_to, "copy_to")
         for is_retry in (False, True):
             if is_retry or not engine.is_fitted:
@@ -98,7 +85,3 @@ class BucketedStep:
                     tell_autograd(call, extras.zero_grads)
                 return batch.dispatcher.run(ready.plan, extras, ready.validated)
         raise RuntimeError("the weights changed while a bucket was being planned")
-
-    def raise_if_bad(self) -> None:
-        if self._error:
-            raise self._error.detached()

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.backends.spans import Extras
 from fastopt.dispatch.plans import Call
-from fastopt.errors import NonFiniteGradientError
 from fastopt.optim.settings import Settings
+from fastopt.optim.tally import Tally
 from fastopt.rules import Rule
 from fastopt.system.interrupts import uninterrupted
 
@@ -166,22 +166,20 @@ class OffloadEngine(TorchEngine):
             return super().step(call, extras)
         if extras.needs_norm and extras.squared_norm is None:
             extras = extras._replace(squared_norm=self.measure(call[1]))
+        tally = Tally(extras)
         with uninterrupted():
             for twin in twins.values():
                 twin.fingerprint = None  # so that if this step fails, the device's weights hold
             with self._link.open():
-                info, errors = self._step_in_buckets(call, extras, twins)
+                self._step_in_buckets(call, tally, twins)
             found = self._link.fingerprints([twin.param for twin in twins.values()])
             for twin, fingerprint in zip(twins.values(), found, strict=True):
                 twin.fingerprint = fingerprint
-        if errors:
-            raise max(errors, key=lambda error: error.parameter is not None).detached()
-        return info
+        tally.raise_if_bad()
+        return tally.info
 
-    def _step_in_buckets(
-        self, call: Call, extras: Extras, twins: dict[int, _Twin]
-    ) -> tuple[Any, list[NonFiniteGradientError]]:
-        """`twins` are by their place in the call. A bad gradient leaves no bucket a step behind."""
+    def _step_in_buckets(self, call: Call, tally: Tally, twins: dict[int, _Twin]) -> None:
+        """`twins` are by their place in the call."""
         link, (weights, grads, *rest) = self._link, call
         buckets = buckets_of({i: x.nbytes for i, x in enumerate(weights) if grads[i] is not None})
         moved = [[twins[i] for i in bucket if i in twins] for bucket in buckets]
@@ -190,16 +188,10 @@ class OffloadEngine(TorchEngine):
             dense = [twin for twin in own if not twin.host.grad.is_sparse]
             targets, sources = [x.host.grad for x in dense], [x.param.grad for x in dense]
             arrivals.append(link.download(targets, sources))
-        info, errors, later = None, [], extras._replace(counted=False)
         for bucket, own, wait in zip(buckets, moved, arrivals, strict=True):
             present: list[Any] = [None] * len(grads)
             for place in bucket:
                 present[place] = grads[place]
             wait()
-            try:
-                info = super().step((weights, present, *rest), extras)
-            except NonFiniteGradientError as error:
-                errors.append(error.detached())
+            tally.run(super().step, (weights, present, *rest))
             link.upload([twin.param for twin in own], [twin.host for twin in own])
-            extras = later
-        return info, errors
