@@ -37,6 +37,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
 	$(BIN)/pytest bench/test_cases.py --benchmark-quiet --benchmark-json=build/bench.json
 	$(BIN)/python -m bench.report build/bench.json --docs
 	$(BIN)/python -m bench.torch_loop
+	$(BIN)/python -m bench.backward
 	$(BIN)/python -m bench.muon
 	$(BIN)/python -m bench.owned_state
 	$(BIN)/python -m bench.rules

@@ -82,6 +82,8 @@ class TorchEngine(Engine):
         self._unstarted: dict[tuple[Tensor, str], tuple[Tensor, int]] = {}
         self.applies_lr_scale = False
         self.is_under_deepspeed = False  # known from the first step on
+        self.in_backward: Any = None  # the `BackwardStepper`, under `step_in_backward`
+        self.accumulates = False  # inside `accumulating`
 
     def step_on(
         self, groups: TorchGroups, state: TorchState, scale: Any, found_inf: Any
@@ -91,11 +93,7 @@ class TorchEngine(Engine):
         if vetoed and self._partition is None:
             return None
         call, total = self.call(groups, state), None
-        if (threads := (torch.get_num_threads(), openmp.runtime)) != self._threads:
-            most = min(self._given.threads or threads[0], threads[0])
-            policy = self._given.on_nonfinite or "raise"  # a GradScaler has looked already
-            self.configure(replace(self._given, threads=most, on_nonfinite=policy), threads[1])
-            self._threads = threads
+        self.follow_threads()
         norm = self._norm = self._norm or self._shared_norm()
         if self._is_wrapped or norm.spans_ranks:
             self.follow_edits()
@@ -111,6 +109,13 @@ class TorchEngine(Engine):
             self.follow_edits()
             return None
         return self.step(call, self.extras(scale, False, total))
+
+    def follow_threads(self) -> None:
+        if (threads := (torch.get_num_threads(), openmp.runtime)) != self._threads:
+            most = min(self._given.threads or threads[0], threads[0])
+            policy = self._given.on_nonfinite or "raise"  # a GradScaler has looked already
+            self.configure(replace(self._given, threads=most, on_nonfinite=policy), threads[1])
+            self._threads = threads
 
     def fit(self, call: Call) -> None:
         copies = [
@@ -129,6 +134,8 @@ class TorchEngine(Engine):
                 self._unstarted[param, name] = own[name], own[name]._version
 
     def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
+        if self.in_backward and self.in_backward.tally:  # an earlier bucket has counted this step
+            steps_taken = self.steps_taken()
         super().adopt(members, steps_taken, copy)
         if self._is_wrapped:
             params = {x.id: param for x, param in zip(members, self.active, strict=True)}

@@ -29,6 +29,14 @@ def is_training(groups: TorchGroups) -> bool:
     return False not in map(dict.get, groups, repeat(TRAIN_MODE))
 
 
+def require_training(groups: TorchGroups, action: str) -> None:
+    if not is_training(groups):
+        raise RuntimeError(
+            f"{action} is refused while the parameters hold their averages, after eval() or "
+            "a load of what was saved then: call opt.train() before the forward pass"
+        )
+
+
 def is_schedule_free(rule: Rule) -> bool:
     """Its groups always have a mode, and `eval()` acts on no others."""
     return isinstance(rule, ScheduleFreeAdamW)

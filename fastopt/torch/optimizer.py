@@ -2,8 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from fastopt.rules.base import Rule
 from fastopt.system.interrupts import uninterrupted
 
 from . import modes, state_dicts
+from .backward import BackwardStepper, Handle
 from .engine import TorchEngine, check_group
 from .graphs import CapturableEngine
 from .offload import OffloadEngine
@@ -168,6 +169,8 @@ class Optimizer(torch.optim.Optimizer):
         if "state_dtype" in group:
             group["state_dtype"] = options.storage.state_dtype
         self.param_groups.append(group)
+        if self._engine.in_backward:
+            self._engine.in_backward.follow_parameters()
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -187,10 +190,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self) -> Any:
         engine = self._engine
+        if engine.in_backward and engine.in_backward.end_step():
+            return
         with engine.lock:
             if engine.in_step or engine.is_held:
                 engine.wait_for_step()
-            self._require_train_mode("step")
+            modes.require_training(self.param_groups, "step")
             try:
                 engine.in_step, self.last_step = True, None
                 # A GradScaler sets these two for the length of the call.
@@ -199,12 +204,37 @@ class Optimizer(torch.optim.Optimizer):
             finally:
                 engine.in_step = False
 
-    def _require_train_mode(self, action: str) -> None:
-        if not modes.is_training(self.param_groups):
-            raise RuntimeError(
-                f"{action} is refused while the parameters hold their averages, after eval() or "
-                "a load of what was saved then: call opt.train() before the forward pass"
-            )
+    def step_in_backward(self) -> Handle:
+        """Until `handle.remove()`, apply and free each gradient while `backward` runs.
+
+            handle = opt.step_in_backward()
+
+        The training loop stays as it is: `step` ends each step, and reports it. Whatever needs all
+        gradients at once is refused.
+        """
+        with self._engine.exclusive():
+            return Handle(self._engine.in_backward or BackwardStepper(self, self._engine))
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """A block in which `backward` only adds to the gradients, even under `step_in_backward`.
+
+            with opt.accumulating():
+                loss.backward()
+
+        It is for the micro-batches before the last.
+        """
+        engine = self._engine
+        before, engine.accumulates = engine.accumulates, True
+        try:
+            yield
+        finally:
+            engine.accumulates = before
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._engine.in_backward:
+            self._engine.in_backward.refuse_dropping()
 
     def train(self) -> None:
         """Leave eval mode: give the parameters back the values that training goes on from."""
@@ -267,10 +297,12 @@ class Optimizer(torch.optim.Optimizer):
         """
         engine, groups = self._engine, self.param_groups
         with engine.exclusive(), uninterrupted():
-            self._require_train_mode("replace")
+            modes.require_training(groups, "replace")
             if self._zero() or engine.is_under_deepspeed:
                 raise ValueError("replace cannot change the partitions of a ZeRO optimizer")
             replace(engine, groups, self.state, old, new, rows)
+            if engine.in_backward:
+                engine.in_backward.follow_parameters()
 
     def share_memory(self) -> None:
         """Start all state now, and move it to shared memory, for processes that train together."""

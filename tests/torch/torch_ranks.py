@@ -162,6 +162,22 @@ def check_a_norm_group_joins_ranks_with_other_parameters(folder):
     assert param.item() == pytest.approx(-(dist.get_world_size() ** -0.5), rel=1e-5)
 
 
+def check_step_in_backward_is_refused_before_anything_moves(folder):
+    zero = ZeroRedundancyOptimizer(network().parameters(), AdamW)
+    models = DistributedDataParallel(network()), sharded_network(), fsdp1_network(True)
+    for opt in (zero.optim, *(AdamW(model.parameters()) for model in models)):
+        with pytest.raises(ValueError, match=r"refused under torch\.distributed"):
+            opt.step_in_backward()
+
+    # Trainers start the process group, and wrap the model, after the optimizer is made.
+    opt = AdamW((model := network()).parameters())
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        opt.step_in_backward()
+    with pytest.raises(ValueError, match=r"refused under torch\.distributed"):
+        backward(wrapped := DistributedDataParallel(model), 0)
+    torch.testing.assert_close(weights(wrapped), weights(network()), rtol=0, atol=0)
+
+
 def save(model, opt, path):
     dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=path)
 

@@ -36,9 +36,13 @@ def _stacked(spans: Sequence[Span], most: int) -> Iterator[list[int]]:
         if span.rule.orthogonalises and span.grad is not None and size:
             alike[stack_key(span)].append(position)
     for positions in alike.values():
-        per_stack = max(most // max(spans[positions[0]].weights.size, 1), 1)
-        for part in np.array_split(positions, math.ceil(len(positions) / per_stack)):
-            yield part.tolist()
+        yield from cut_into_stacks(positions, spans[positions[0]].weights.size, most)
+
+
+def cut_into_stacks(positions: list[int], size: int, most: int) -> list[list[int]]:
+    """For matrices that are alike and have `size` elements each."""
+    per_stack = max(most // max(size, 1), 1)
+    return [x.tolist() for x in np.array_split(positions, math.ceil(len(positions) / per_stack))]
 
 
 class _ClockCopies:

@@ -1,0 +1,284 @@
+"""`step_in_backward`: gradients are applied in buckets, and freed, while backward runs.
+
+A bucket is an ordinary call of the engine in which the other gradients are absent. The last one
+goes when backward ends, and `step` then only reports.
+"""
+
+import threading
+import warnings
+import weakref
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from fastopt.backends.spans import Extras
+from fastopt.optim.tally import Tally
+from fastopt.system.extension import grads_of, same_items
+
+from . import autograd, modes, refusals, updated
+from .engine import TorchEngine, labels_of
+from .stacks import stacks_of
+
+# Each bucket's call looks at every parameter, so a large model has larger buckets and not more.
+MOST_BUCKETS, LEAST_BUCKET_BYTES = 32, 4 << 20
+
+_steppers: weakref.WeakSet["BackwardStepper"] = weakref.WeakSet()
+
+
+class BackwardStepper:
+    """The parameters' hooks hold this object, which goes away with its optimizer."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, engine: TorchEngine) -> None:
+        refusals.require_supported(engine, optimizer.param_groups)
+        self._optimizer: Any = weakref.ref(optimizer, self._detach)
+        self._engine, self._lock = engine, threading.RLock()  # each GPU has a thread for its hooks
+        self._lists: list[list[Tensor]] = []  # each group's parameters, as last seen
+        self._params: list[Tensor] = []
+        self._total_bytes = self._largest_bytes = 0
+        self.hooks: dict[int, Any] = {}  # by parameter's id, as are the dicts below
+
+        # Of the backward pass that is running:
+        self._pass: Any = None
+        self._arrived: dict[int, Tensor] = {}
+        self._room = 0  # bytes, until the bucket is full
+        self._bucket_bytes = 0
+        self._stacks: list[set[int]] | None = None
+        self._streams = autograd.Streams()
+        self._open_step = ExitStack()
+
+        # From a step's first bucket until `step`:
+        self.tally: Tally | None = None
+        self._updated: dict[int, Tensor] = {}
+        self._options: list[bytes] = []
+
+        self.follow_parameters()
+        refusals.watch_scalers()
+        engine.in_backward = self
+        _steppers.add(self)
+
+    def follow_parameters(self) -> None:
+        lists = [list(group["params"]) for group in self._optimizer().param_groups]
+        if same_items(lists, self._lists):
+            return
+        params = {id(param): param for param in chain(*lists)}
+        if any(x is not self and not params.keys().isdisjoint(x.hooks) for x in _steppers):
+            raise ValueError(
+                "another optimizer applies and frees the gradients of some of these parameters "
+                "during backward: remove the handle that its step_in_backward returned"
+            )
+        for key in self.hooks.keys() - params.keys():
+            self.hooks.pop(key).remove()
+        self._params = list(params.values())
+        # A lazy module's parameters have no size yet, and take no hook.
+        sized = [param for param in self._params if not is_lazy(param)]
+        for param in sized:
+            if id(param) not in self.hooks and _can_have_gradient(param):
+                self.hooks[id(param)] = self._hook(param)
+        sizes = [param.nbytes for param in sized]
+        self._total_bytes, self._largest_bytes = sum(sizes), max(sizes, default=0)
+        self._lists = lists if len(sized) == len(params) else []
+
+    def _hook(self, param: Tensor) -> Any:
+        """Also for a frozen parameter, which may be trained later."""
+        requires_grad = param.requires_grad
+        hook = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+        param.requires_grad_(requires_grad)
+        return hook
+
+    def _on_gradient(self, param: Tensor) -> None:
+        with self._lock:
+            if self._pass is None and not self._begin_pass(param):
+                return
+            if (key := id(param)) in self._updated:
+                param.grad = None
+                raise RuntimeError(updated.NEEDED_AGAIN.format(self._label_of(param)))
+            self._arrived[key] = param
+            if param.is_cuda:
+                self._streams.note(param.get_device())
+            self._room -= param.nbytes
+            if self._room <= 0:
+                self._apply_full_bucket(param)
+
+    def _begin_pass(self, first: Tensor) -> bool:
+        """Whether this backward pass is to take a step."""
+        if self.tally:
+            first.grad = None
+            raise RuntimeError(
+                "a second backward before step is refused, since step_in_backward has applied the "
+                "gradients of the first: put all but the last in `with opt.accumulating():`"
+            )
+        if self._engine.accumulates:
+            return False
+        groups = self._optimizer().param_groups
+        refusals.require_supported(self._engine, groups)
+        refusals.require_unscaled()
+        modes.require_training(groups, "step_in_backward")
+        self.follow_parameters()
+        self._bucket_bytes = max(self._total_bytes // MOST_BUCKETS, LEAST_BUCKET_BYTES)
+        self._room, self._stacks = self._bucket_bytes, None
+        self._pass = autograd.at_end(self._apply_rest, self._end_pass)
+        return id(first) in self.hooks
+
+    def _apply_full_bucket(self, latest: Tensor) -> None:
+        """Less the parameters that must wait for a later one."""
+        self._room = self._bucket_bytes
+        bucket = {key: x for key, x in self._arrived.items() if not autograd.has_alias(x)}
+        shared = sum(x.nbytes for key, x in self._arrived.items() if key not in bucket)
+        if shared > self._bucket_bytes + self._largest_bytes:
+            warnings.warn(
+                "step_in_backward keeps the gradients of weights whose memory another tensor "
+                "shares, since backward may yet read them. To save memory, let go of the model's "
+                "state_dict() and other views, and do not retain the graph",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        if next(reversed(latest._post_accumulate_grad_hooks)) != self.hooks[id(latest)].id:
+            bucket.pop(id(latest), None)  # the caller's own hooks have yet to see its gradient
+        if self._stacks is None:
+            groups, threads = self._optimizer().param_groups, self._extras().threads
+            self._stacks = list(stacks_of(groups, self._engine.groups.rule, threads))
+        for stack in self._stacks:
+            for key in () if stack <= bucket.keys() else stack:
+                bucket.pop(key, None)
+        if bucket:
+            self._apply(bucket)
+
+    def _apply_rest(self) -> None:
+        """With the gradients that no hook has brought, such as those of earlier micro-batches."""
+        with self._lock:
+            try:
+                others = [param for param in self._params if id(param) not in self._updated]
+                if rest := _with_gradients(others):
+                    self._apply(rest)
+            finally:
+                self._end_pass()
+
+    def _end_pass(self, _: Any = None) -> None:
+        with self._lock:
+            self._pass, self._arrived, self._streams = None, {}, autograd.Streams()
+            self._open_step.close()
+
+    def _extras(self) -> Extras:
+        self._engine.follow_threads()
+        return self._engine.extras(None, False)
+
+    def _apply(self, bucket: dict[int, Tensor]) -> None:
+        optimizer, engine = self._optimizer(), self._engine
+        if not engine.opener:
+            self._open_step.enter_context(engine.open_step(lambda: None))
+        # The glue reads only tensors of torch's own types.
+        with engine.lock, updated.unmarked(list(self._updated.values())):
+            weights, grads, *rest = engine.call(optimizer.param_groups, optimizer.state)
+            pairs = zip(engine.active, grads, strict=True)
+            grads = [grad if id(param) in bucket else None for param, grad in pairs]
+            if not self.tally:
+                self._options = self._present_options()
+            tally = self.tally or Tally(self._extras())
+            self._streams.wait_for_others()
+            tally.run(engine.step, (weights, grads, *rest))
+            self._streams.wait_for_others()  # which may reuse a gradient's memory once it is freed
+        self.tally = tally
+        self._updated |= bucket
+        for key, param in bucket.items():
+            param.grad = None
+            self._arrived.pop(key, None)
+        updated.mark(bucket.values())
+
+    def _present_options(self) -> list[bytes]:
+        self._engine.follow_edits()
+        return [group.record.tobytes() for group in self._engine.groups.groups]
+
+    def end_step(self) -> bool:
+        """Finish and report the step that backward took. False if there is none."""
+        with self._lock:
+            if not (tally := self.tally):
+                return False
+            optimizer, engine = self._optimizer(), self._engine
+            optimizer.last_step = None
+            try:
+                self.follow_parameters()
+                self._apply_rest()
+            finally:
+                self._forget_step()
+            tally.raise_if_bad()
+            optimizer.last_step = tally.info
+            with engine.lock:
+                engine.call(optimizer.param_groups, optimizer.state)
+                options = self._present_options()
+            if options[: len(self._options)] != self._options:
+                raise RuntimeError(
+                    "param_groups was edited between backward and step, but step_in_backward had "
+                    "applied this step with the earlier values: edit it before backward"
+                )
+            for param in _with_gradients(self._params).values():
+                raise RuntimeError(
+                    f"{self._label_of(param)} was given a gradient after step_in_backward had "
+                    "updated it: add that term to the loss"
+                )
+            return True
+
+    def refuse_dropping(self) -> None:
+        """For `zero_grad`, which in the place of `step` is meant to drop the gradients."""
+        if self.tally:
+            self._forget_step()
+            advice = (
+                "zero_grad was called with no step, but these gradients have been applied. A "
+                "backward pass that is not to train belongs in `with opt.accumulating():`. "
+            )
+            raise RuntimeError(refusals.needs_all_gradients("Skipping a step", advice))
+
+    def _forget_step(self) -> None:
+        with self._lock:
+            self._end_pass()
+            updated.unmark(self._updated.values())
+            self.tally, self._updated = None, {}
+
+    def _label_of(self, param: Tensor) -> str:
+        groups = self._optimizer().param_groups
+        pairs = zip(chain(*(x["params"] for x in groups)), labels_of(groups), strict=True)
+        return next(label for other, label in pairs if other is param)
+
+    def remove(self) -> None:
+        if self._engine.in_backward is self:
+            try:
+                self.end_step()
+            finally:
+                self._detach()
+
+    def _detach(self, _: Any = None) -> None:
+        self._forget_step()
+        while self.hooks:
+            self.hooks.popitem()[1].remove()
+        self._engine.in_backward = self._optimizer = None
+
+
+def _with_gradients(params: list[Tensor]) -> dict[int, Tensor]:
+    pairs = zip(params, grads_of(params), strict=True)
+    return {id(param): param for param, grad in pairs if grad is not None}
+
+
+def _can_have_gradient(param: Tensor) -> bool:
+    is_real_or_complex = param.is_floating_point() or param.is_complex()
+    return is_real_or_complex and param.is_leaf and not param.is_inference()
+
+
+class Handle:
+    """What `step_in_backward` returns. As with torch's hooks, a `with` block removes it."""
+
+    def __init__(self, stepper: BackwardStepper) -> None:
+        self._stepper = weakref.ref(stepper)
+
+    def remove(self) -> None:
+        """Go back to ordinary steps."""
+        if stepper := self._stepper():
+            stepper.remove()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
