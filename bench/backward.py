@@ -17,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -93,23 +94,25 @@ def iteration_times(model: nn.Module, seconds: float) -> list[float]:
 
 
 def print_times(seconds: float) -> None:
-    print("An iteration in ms. Targets: a share of 3x on 300 small tensors, a transformer's at 1x.")
-    columns = "in backward", "ordinary", "torch hooks", "no optimizer", "share", "iteration"
-    print(f"{'':<22}" + "".join(f"{x:>14}" for x in columns))
-    print(f"{'':<78}{'against hooks':>14}{'and ordinary':>14}")
+    print("Iterations in ms, and how many times as fast stepping in backward is.")
+    print("Targets: 3x on the share for 300 small tensors, and 1x ordinary for the transformer.")
+    columns = "in backward", "ordinary", "torch hooks", "no optimizer", "x ordinary", "x hooks"
+    print(f"{'':<21}" + "".join(f"{x:>13}" for x in (*columns, "x its share")))
     for name, build in MODELS.items():
         torch.manual_seed(0)
         own, ordinary, hooks, bare = times = iteration_times(build(), seconds)
-        ratios = (hooks - bare) / (own - bare), ordinary / own
-        cells = [f"{x * 1e3:>14.2f}" for x in times] + [f"{x:>13.2f}x" for x in ratios]
-        print(f"{name:<22}{''.join(cells)}", flush=True)
+        ratios = [ordinary / own, hooks / own]
+        if "small" in name:  # elsewhere the share is lost in the iteration's noise
+            ratios.append((hooks - bare) / (own - bare))
+        cells = [f"{x * 1e3:>13.2f}" for x in times] + [f"{x:>12.2f}x" for x in ratios]
+        print(f"{name:<21}{''.join(cells)}", flush=True)
 
 
 def resident_megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+) kB", STATUS.read_text())[1]) * 1024 / 1e6
 
 
-def peak_memory(storage: str, in_backward: bool) -> tuple[float, float, float]:
+def peak_memory(storage: str, tied: bool, in_backward: bool) -> tuple[float, float, float]:
     """In a process of its own: the peaks of its resident memory and of its tensors in MB, and the
     last loss."""
     from transformers import AutoModelForCausalLM, logging
@@ -118,43 +121,40 @@ def peak_memory(storage: str, in_backward: bool) -> tuple[float, float, float]:
     logging.disable_progress_bar()
     dtype, options = STORAGES[storage]
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype).train()
+    if not tied:
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach())
     params = list(model.parameters())
     for param in params:
         param.data = param.data.clone()  # or the mapped file would count as well
     end = ours(params, in_backward, **options)
     torch.manual_seed(0)
-    tokens = torch.randint(model.config.vocab_size, (1, 32))
-
-    def train(steps: int) -> float:
-        for _ in range(steps):
+    tokens = torch.randint(model.config.vocab_size, (1, 8))
+    Path("/proc/self/clear_refs").write_text("5")  # which forgets the peak of loading
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for _ in range(2):
             loss = model(tokens, labels=tokens).loss
             loss.backward()
             end()
-        return loss.item()
-
-    Path("/proc/self/clear_refs").write_text("5")  # which forgets the peak of loading
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loss = train(3)
     resident = resident_megabytes("VmHWM")
     events = (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]")
     held = most = sum(param.nbytes for param in params)
     for event in sorted(events, key=lambda x: x.start_ns()):
         held += event.nbytes()
         most = max(most, held)
-    return resident, most / 1e6, loss
+    return resident, most / 1e6, loss.item()
 
 
 def print_memory() -> None:
     if not (find_spec("transformers") and STATUS.exists()):
         return print("Peak memory is left out: it needs transformers and Linux.")
-    print("distilgpt2 with AdamW on 32 tokens: peak MB in three steps, ordinary and in backward")
+    print("distilgpt2 with AdamW on 8 tokens: peak MB in two steps, ordinary and in backward")
     context = multiprocessing.get_context("spawn")
-    for storage in STORAGES:
+    for storage, tied in product(STORAGES, (True, False)):
         with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            plain, own = pool.map(peak_memory, [storage] * 2, [False, True])
+            plain, own = pool.map(partial(peak_memory, storage, tied), (False, True))
         assert plain[2] == own[2], "the two runs end with different losses"
         print(
-            f"{storage:<10}tensors {plain[1]:>6.0f}{own[1]:>6.0f}"
+            f"{storage:<9}{'as it is' if tied else 'untied':<12}tensors {plain[1]:>6.0f}{own[1]:>6.0f}"
             f"    process {plain[0]:>6.0f}{own[0]:>6.0f}",
             flush=True,
         )

@@ -1,6 +1,5 @@
 """Follows a backward pass from inside its hooks."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,8 @@ def is_in_backward() -> bool:
 class Ending:
     """Calls `on_end` when the backward pass that is running ends, and not if that raises.
 
-    Only the pass holds this object, so a weak reference to it dies with the pass either way.
+    The pass holds this object, so a weak reference to it dies with the pass either way. Only
+    just after a reentrant checkpoint does the graph hold it instead: then it needs `cancel`.
     """
 
     def __init__(self, on_end: Callable[[], None]) -> None:
@@ -25,9 +25,12 @@ class Ending:
         self._hook: Any = None
         self._queue()
 
-    def _queue(self, *_: Any) -> None:
+    def cancel(self) -> None:
         if self._hook:
             self._hook.remove()
+
+    def _queue(self, *_: Any) -> None:
+        self.cancel()
         torch.autograd.Variable._execution_engine.queue_callback(self._arrive)
 
     def _arrive(self) -> None:
@@ -38,11 +41,6 @@ class Ending:
             self._hook = following.register_prehook(self._queue)
         else:
             self._on_end()
-
-
-def at_end(on_end: Callable[[], None], on_failure: Callable[[Any], None]) -> weakref.ref[Ending]:
-    """`on_failure` is called once the pass is over, unless the result has been dropped by then."""
-    return weakref.ref(Ending(on_end), on_failure)
 
 
 def _storage_users(tensor: Tensor) -> int:

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from contextlib import ExitStack
 from itertools import chain
+from math import inf
 from typing import Any
 
 import torch
@@ -37,15 +38,15 @@ class BackwardStepper:
         self._optimizer: Any = weakref.ref(optimizer, self._detach)
         self._engine, self._lock = engine, threading.RLock()  # each GPU has a thread for its hooks
         self._lists: list[list[Tensor]] = []  # each group's parameters, as last seen
-        self._params: list[Tensor] = []
-        self._total_bytes = self._largest_bytes = 0
+        self._params: list[Tensor] = []  # less those of a lazy module, until they have a size
         self.hooks: dict[int, Any] = {}  # by parameter's id, as are the dicts below
 
         # Of the backward pass that is running:
         self._pass: Any = None
+        self._awaited_bytes: dict[int, int] = {}  # of the gradients to come, on the host
         self._arrived: dict[int, Tensor] = {}
-        self._room = 0  # bytes, until the bucket is full
-        self._bucket_bytes = 0
+        self._room = 0.0  # bytes, until the bucket is full
+        self._bucket_bytes = self._largest_bytes = 0
         self._stacks: list[set[int]] | None = None
         self._streams = autograd.Streams()
         self._open_step = ExitStack()
@@ -72,15 +73,11 @@ class BackwardStepper:
             )
         for key in self.hooks.keys() - params.keys():
             self.hooks.pop(key).remove()
-        self._params = list(params.values())
-        # A lazy module's parameters have no size yet, and take no hook.
-        sized = [param for param in self._params if not is_lazy(param)]
-        for param in sized:
+        self._params = [param for param in params.values() if not is_lazy(param)]
+        for param in self._params:
             if id(param) not in self.hooks and _can_have_gradient(param):
                 self.hooks[id(param)] = self._hook(param)
-        sizes = [param.nbytes for param in sized]
-        self._total_bytes, self._largest_bytes = sum(sizes), max(sizes, default=0)
-        self._lists = lists if len(sized) == len(params) else []
+        self._lists = lists if len(self._params) == len(params) else []
 
     def _hook(self, param: Tensor) -> Any:
         """Also for a frozen parameter, which may be trained later."""
@@ -90,6 +87,15 @@ class BackwardStepper:
         return hook
 
     def _on_gradient(self, param: Tensor) -> None:
+        """Between two operations of torch no code is in the cache, so the usual way is short."""
+        size = self._awaited_bytes.pop(key := id(param), inf)
+        if size < self._room:
+            self._room -= size
+            self._arrived[key] = param
+        else:
+            self._take(param)
+
+    def _take(self, param: Tensor) -> None:
         with self._lock:
             if self._pass is None and not self._begin_pass(param):
                 return
@@ -118,16 +124,20 @@ class BackwardStepper:
         refusals.require_unscaled()
         modes.require_training(groups, "step_in_backward")
         self.follow_parameters()
-        self._bucket_bytes = max(self._total_bytes // MOST_BUCKETS, LEAST_BUCKET_BYTES)
+        sizes = [param.nbytes for param in self._params]
+        pairs = zip(self._params, sizes, strict=True)
+        self._awaited_bytes = {id(x): size for x, size in pairs if x.is_cpu and x is not first}
+        self._bucket_bytes = max(sum(sizes) // MOST_BUCKETS, LEAST_BUCKET_BYTES)
+        self._largest_bytes = max(sizes, default=0)
         self._room, self._stacks = self._bucket_bytes, None
-        self._pass = autograd.at_end(self._apply_rest, self._end_pass)
+        self._pass = weakref.ref(autograd.Ending(self._apply_rest), self.end_pass)
         return id(first) in self.hooks
 
     def _apply_full_bucket(self, latest: Tensor) -> None:
         """Less the parameters that must wait for a later one."""
-        self._room = self._bucket_bytes
-        bucket = {key: x for key, x in self._arrived.items() if not autograd.has_alias(x)}
-        shared = sum(x.nbytes for key, x in self._arrived.items() if key not in bucket)
+        self._room, arrived = self._bucket_bytes, self._arrived.copy()
+        bucket = {key: x for key, x in arrived.items() if not autograd.has_alias(x)}
+        shared = sum(x.nbytes for key, x in arrived.items() if key not in bucket)
         if shared > self._bucket_bytes + self._largest_bytes:
             warnings.warn(
                 "step_in_backward keeps the gradients of weights whose memory another tensor "
@@ -155,11 +165,15 @@ class BackwardStepper:
                 if rest := _with_gradients(others):
                     self._apply(rest)
             finally:
-                self._end_pass()
+                self.end_pass()
 
-    def _end_pass(self, _: Any = None) -> None:
+    def end_pass(self, _: Any = None) -> None:
+        """Also for a backward pass that failed, and whose graph lives on."""
         with self._lock:
-            self._pass, self._arrived, self._streams = None, {}, autograd.Streams()
+            if ending := self._pass and self._pass():
+                ending.cancel()
+            self._pass, self._streams = None, autograd.Streams()
+            self._awaited_bytes, self._arrived = {}, {}
             self._open_step.close()
 
     def _extras(self) -> Extras:
@@ -195,36 +209,48 @@ class BackwardStepper:
     def end_step(self) -> bool:
         """Finish and report the step that backward took. False if there is none."""
         with self._lock:
+            self.end_pass()
             if not (tally := self.tally):
                 return False
-            optimizer, engine = self._optimizer(), self._engine
+            optimizer, done, self._updated = self._optimizer(), self._updated, {}
             optimizer.last_step = None
             try:
-                self.follow_parameters()
-                self._apply_rest()
+                updated.unmark(done.values())
+                was_edited = self._was_edited()
+                # Set by hand, or left by a backward pass that failed.
+                left = _with_gradients(self._params)
+                if rest := {key: param for key, param in left.items() if key not in done}:
+                    self._apply(rest)
             finally:
                 self._forget_step()
-            tally.raise_if_bad()
-            optimizer.last_step = tally.info
-            with engine.lock:
-                engine.call(optimizer.param_groups, optimizer.state)
-                options = self._present_options()
-            if options[: len(self._options)] != self._options:
-                raise RuntimeError(
-                    "param_groups was edited between backward and step, but step_in_backward had "
-                    "applied this step with the earlier values: edit it before backward"
-                )
-            for param in _with_gradients(self._params).values():
-                raise RuntimeError(
-                    f"{self._label_of(param)} was given a gradient after step_in_backward had "
-                    "updated it: add that term to the loss"
-                )
-            return True
+        tally.raise_if_bad()
+        optimizer.last_step = tally.info
+        if was_edited:
+            raise RuntimeError(
+                "param_groups was edited between backward and step, but step_in_backward had "
+                "applied this step with the earlier values: edit it before backward"
+            )
+        if late := [param for key, param in left.items() if key in done]:
+            raise RuntimeError(
+                f"{self._label_of(late[0])} was given a gradient after step_in_backward had "
+                "updated it: add that term to the loss"
+            )
+        return True
+
+    def _was_edited(self) -> bool:
+        """Whether a group has other hyperparameters now than the first bucket got."""
+        optimizer, engine = self._optimizer(), self._engine
+        if not engine.must_follow and same_items(optimizer.param_groups, engine.groups.seen):
+            return False
+        with engine.lock:
+            engine.call(optimizer.param_groups, optimizer.state)
+            return self._present_options()[: len(self._options)] != self._options
 
     def refuse_dropping(self) -> None:
         """For `zero_grad`, which in the place of `step` is meant to drop the gradients."""
-        if self.tally:
-            self._forget_step()
+        was_applied = self.tally is not None
+        self._forget_step()
+        if was_applied:
             advice = (
                 "zero_grad was called with no step, but these gradients have been applied. A "
                 "backward pass that is not to train belongs in `with opt.accumulating():`. "
@@ -233,7 +259,7 @@ class BackwardStepper:
 
     def _forget_step(self) -> None:
         with self._lock:
-            self._end_pass()
+            self.end_pass()
             updated.unmark(self._updated.values())
             self.tally, self._updated = None, {}
 

@@ -225,6 +225,8 @@ class Optimizer(torch.optim.Optimizer):
         It is for the micro-batches before the last.
         """
         engine = self._engine
+        if engine.in_backward:
+            engine.in_backward.end_pass()
         before, engine.accumulates = engine.accumulates, True
         try:
             yield

@@ -1,7 +1,7 @@
 """Catches uses of a parameter that come too late, because backward has updated it already.
 
 Autograd checks only the tensors that it saved. So from its update until `step`, a parameter is
-marked: it belongs to a subclass that raises if a recomputation reads its weights, or if torch's
+marked: it belongs to a subclass that raises if a recomputation reads its weights, or if gradient
 clipping looks for its gradient.
 """
 
@@ -23,7 +23,7 @@ _READ_NUMBERS = {"item", "tolist", "__bool__", "__float__", "__int__"}
 NEEDED_AGAIN = (
     "step_in_backward has updated {} already, but this backward pass uses it again. A weight that "
     "a checkpoint shares with other parts of the model needs use_reentrant=False, and a checkpoint "
-    "must not use it detached. This step is applied in part."
+    "must not use it detached. A second backward must wait for step."
 )
 
 
@@ -68,18 +68,18 @@ def _reads_values(function: Callable[..., Any], result: Any) -> bool:
 
 
 def _refuse_clipping_and_scaling(caller: FrameType) -> None:
-    module = caller.f_globals.get("__name__")
-    if module == "torch.amp.grad_scaler":
+    if caller.f_globals.get("__name__") == "torch.amp.grad_scaler":
         raise RuntimeError(f"{scaler_refusal()} This step has applied scaled gradients.")
-    if module == "torch.nn.utils.clip_grad":
-        if caller.f_code.co_name == "<listcomp>":  # a frame of its own before Python 3.12
-            caller = caller.f_back or caller
-        if caller.f_locals.get("max_norm") != math.inf:  # with which trainers only log the norm
-            advice = (
-                "It would clip nothing, and this step has been applied unclipped. Turn it off: "
-                "max_grad_norm=0 in transformers, gradient_clip_val=None in Lightning. "
-            )
-            raise RuntimeError(needs_all_gradients("torch's gradient clipping", advice))
+    while caller.f_code.co_name in ("<listcomp>", "<genexpr>") and caller.f_back:
+        caller = caller.f_back
+    # By name, since Accelerate has its own function. With no bound, trainers only log the norm.
+    name = caller.f_code.co_name.lstrip("_")
+    if name.startswith("clip_grad") and caller.f_locals.get("max_norm") != math.inf:
+        advice = (
+            "It would clip nothing, and this step has been applied unclipped. Turn it off: "
+            "max_grad_norm=0 in transformers, gradient_clip_val=None in Lightning. "
+        )
+        raise RuntimeError(needs_all_gradients("Gradient clipping", advice))
 
 
 @functools.cache

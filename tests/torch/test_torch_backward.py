@@ -600,6 +600,100 @@ def test_after_a_backward_that_failed_the_optimizer_is_free_and_step_applies_the
     assert_trains_alike(runs)
 
 
+def test_a_failure_just_after_a_reentrant_checkpoint_leaves_no_pass_open(monkeypatch):
+    monkeypatch.setattr(backward, "LEAST_BUCKET_BYTES", 2**30)
+    opt = SGD(parameters(shapes=[(3,), (3,)]), lr=0.1)
+    opt.step_in_backward()
+    (first, second), before = params_of(opt), weights(opt)
+    x, failing = first.sin(), first.cos()
+    failing.register_hook(lambda _: 1 / 0)
+    loss = (failing + checkpoint(lambda x: x * second, x, use_reentrant=True)).sum()
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    with opt.accumulating():
+        (x * second).sum().backward()
+    assert not any(have_moved(opt, before))
+
+
+def test_under_autocast():
+    runs = pair(lambda params: Muon(by_axes(params)))
+    for model, opt in runs:
+        train(torch.autocast("cpu")(model.forward), opt, range(3))
+    assert_same(runs)
+
+
+@pytest.mark.slow
+def test_a_compiled_model():
+    runs = pair()
+    for model, opt in runs:
+        train(torch.compile(model, backend="aot_eager"), opt, [1] * 3)
+    assert_same(runs)
+
+
+class Regression(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x)[:, 0] - labels).square().mean()}
+
+
+SAMPLES = [{"x": x, "labels": x.sum()} for x in normal((16, 4), torch.float32, 0)]
+
+
+def with_transformers(model, opt, folder, clip, micro_batches):
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(
+        folder,
+        max_steps=4,
+        per_device_train_batch_size=2,
+        max_grad_norm=clip or 0,
+        gradient_accumulation_steps=micro_batches,
+        save_strategy="no",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    Trainer(model, arguments, train_dataset=SAMPLES, optimizers=(opt, None)).train()
+
+
+def with_lightning(model, opt, folder, clip, micro_batches):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return opt
+
+    (module := Module()).model = model
+    lightning.Trainer(
+        accelerator="cpu",
+        max_steps=4,
+        gradient_clip_val=clip,
+        accumulate_grad_batches=micro_batches,
+        default_root_dir=folder,
+        barebones=True,
+    ).fit(module, torch.utils.data.DataLoader(SAMPLES, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit", [with_transformers, with_lightning])
+def test_a_trainer_is_right_or_refused(fit, tmp_path):
+    runs = pair(build=Regression, lr=0.1)
+    for run in runs:
+        fit(*run, tmp_path, clip=None, micro_batches=1)
+    assert_same(runs)
+    assert runs[0][1].last_step.step == 4
+    with pytest.raises(RuntimeError, match=r"clip nothing.*StableAdamW"):
+        fit(*pair(build=Regression)[0], tmp_path, clip=1.0, micro_batches=1)
+    with pytest.raises(RuntimeError, match="second backward"):
+        fit(*pair(build=Regression)[0], tmp_path, clip=None, micro_batches=2)
+
+
 def test_handlers_and_other_threads_see_whole_steps():
     model, opt = pair()[0]
     train(model, opt, [0])
