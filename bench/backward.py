@@ -153,11 +153,9 @@ def print_memory() -> None:
         with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
             plain, own = pool.map(partial(peak_memory, storage, tied), (False, True))
         assert plain[2] == own[2], "the two runs end with different losses"
-        print(
-            f"{storage:<9}{'as it is' if tied else 'untied':<12}tensors {plain[1]:>6.0f}{own[1]:>6.0f}"
-            f"    process {plain[0]:>6.0f}{own[0]:>6.0f}",
-            flush=True,
-        )
+        name = storage if tied else f"{storage}, output layer untied"
+        tensors, process = (f"{plain[i]:>6.0f}{own[i]:>6.0f}" for i in (1, 0))
+        print(f"{name:<30}tensors{tensors}    process{process}", flush=True)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ def stacks_of(groups: TorchGroups, rule: Rule, threads: int) -> Iterator[set[int
         alike: dict[Hashable, list[int]] = defaultdict(list)
         params = group["params"]
         for position, param in enumerate(params):
-            if param.requires_grad:
+            if param.requires_grad and not torch.nn.parameter.is_lazy(param):
                 is_wide = param.dtype == torch.float64
                 alike[param.shape, param.stride(), param.device, is_wide].append(position)
         for positions in alike.values():
