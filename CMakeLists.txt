@@ -6,6 +6,10 @@ string(REGEX MATCH "[0-9]+" abi_version "${abi_line}")
 project(fastopt VERSION ${abi_version} LANGUAGES C
         DESCRIPTION "Gradient-descent update kernels on buffers that the caller owns")
 
+if(MSVC)
+    message(FATAL_ERROR "fastopt needs GCC's vector extensions: use MinGW's gcc or clang")
+endif()
+
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 set(THREADS_PREFER_PTHREAD_FLAG ON)
@@ -25,6 +29,15 @@ add_library(fastopt SHARED $<TARGET_OBJECTS:fastopt_objects>)
 add_library(fastopt_static STATIC $<TARGET_OBJECTS:fastopt_objects>)
 set_target_properties(fastopt PROPERTIES SOVERSION ${abi_version})
 set_target_properties(fastopt_static PROPERTIES OUTPUT_NAME fastopt)
+
+if(WIN32) # which has no visibility: a DLL exports the names in a list
+    file(READ csrc/fastopt.h header)
+    string(REGEX MATCHALL "\nFASTOPT_API [^(]*" declarations "${header}")
+    list(TRANSFORM declarations REPLACE ".*[ *]" "")
+    list(JOIN declarations "\n" exports)
+    file(CONFIGURE OUTPUT fastopt.def CONTENT "EXPORTS\n${exports}\n")
+    target_sources(fastopt PRIVATE ${PROJECT_BINARY_DIR}/fastopt.def)
+endif()
 
 # A copy of its own keeps the private headers off the include path of add_subdirectory's users.
 configure_file(csrc/fastopt.h include/fastopt.h COPYONLY)

@@ -47,7 +47,7 @@ gpu: $(VENV)/installed-gpu
 	$(BIN)/python -m bench.muon --device cuda
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info fastopt/*.so fastopt/include fastopt/lib
+	rm -rf $(VENV) build dist *.egg-info fastopt/*.so fastopt/*.pyd fastopt/include fastopt/lib
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,9 @@
 
 import os
 import re
+import shlex
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
@@ -15,12 +18,16 @@ from setuptools.errors import BaseError, CCompilerError
 HEADER = Path("csrc/fastopt.h")
 SOURCES = sorted({*glob("csrc/**/*.c", recursive=True)} - {*glob("csrc/python/*.c")})
 FLAGS = [*Path("csrc/flags.txt").read_text().split(), "-g0", "-pthread"]
-ABI3 = {"py_limited_api": True, "define_macros": [("Py_LIMITED_API", "0x030B0000")]}
+IS_ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free threading has no stable ABI
+ABI = {
+    "py_limited_api": IS_ABI3,
+    "define_macros": [("Py_LIMITED_API", "0x030B0000") if IS_ABI3 else ("Py_GIL_DISABLED", "1")],
+}
 
 native = Extension(
-    "fastopt._fastopt_c", ["csrc/python/openmp.c"], ["csrc/python"], libraries=["m"], **ABI3
+    "fastopt._fastopt_c", ["csrc/python/openmp.c"], ["csrc/python"], libraries=["m"], **ABI
 )
-glue = Extension("fastopt._glue", ["csrc/python/glue.c"], [numpy.get_include()], **ABI3)
+glue = Extension("fastopt._glue", ["csrc/python/glue.c"], [numpy.get_include()], **ABI)
 
 
 def write_cffi_module(path: Path) -> None:
@@ -34,6 +41,16 @@ def write_cffi_module(path: Path) -> None:
 
 
 class BuildLibrary(build_ext):
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        if sys.platform == "win32":  # MSVC lacks the vector extensions that the kernels use
+            self.compiler = "mingw32"
+
+    def get_libraries(self, extension: Extension) -> list[str]:
+        if sys.platform == "win32" and IS_ABI3:  # setuptools would name one version's DLL
+            return [*extension.libraries, "python3"]
+        return super().get_libraries(extension)
+
     def run(self) -> None:
         # Taken now, because setuptools clears `inplace` while it builds.
         modules = [Path(self.get_ext_fullpath(module.name)) for module in self.extensions]
@@ -43,7 +60,7 @@ class BuildLibrary(build_ext):
         self.force = True
         try:
             super().run()
-        except (BaseError, CCompilerError) as error:
+        except (BaseError, CCompilerError, FileNotFoundError) as error:
             if is_developer_build:
                 raise
             self.warn(f"fastopt's C backend was not built, so steps will use Numba: {error}")
@@ -57,6 +74,8 @@ class BuildLibrary(build_ext):
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, SOURCES))
+        if "AR" in os.environ:  # which setuptools ignores on Windows
+            self.compiler.archiver = [*shlex.split(os.environ["AR"]), "rcs"]
         self.archive.unlink(missing_ok=True)  # or ar would keep the objects of deleted sources
         self.compiler.create_static_lib(objects, "fastopt", str(self.archive.parent))
         self.mkpath(str(self.package_folder / "include"))
@@ -72,5 +91,5 @@ class BuildLibrary(build_ext):
 setup(
     ext_modules=[native, glue],
     cmdclass={"build_ext": BuildLibrary},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"} if IS_ABI3 else {}},
 )

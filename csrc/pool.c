@@ -1,18 +1,14 @@
 /* A small fork-aware thread pool. The caller works too, and never waits for a worker to wake: it
  * takes back whatever has not been started. */
 #define _POSIX_C_SOURCE 200809L
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "internal.h"
+#include "system.h"
 
 /* Long enough to bridge back-to-back passes, short enough not to hold a core against the host. */
-enum { SPIN_NANOSECONDS = 200000 };
+enum { SPIN_MICROSECONDS = 200 };
 
 /* The caller moves IDLE to OFFERED or STOP, and OFFERED back to IDLE. The worker moves OFFERED to
  * TAKEN, and TAKEN to IDLE. */
@@ -24,24 +20,17 @@ typedef struct {
     int32_t index;
     fastopt_work work; /* valid while OFFERED or TAKEN */
     void *job;
-    pthread_t thread;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    thread thread;
 } worker;
 
 struct fastopt_pool {
     /* The process that is using the pool, or 0. A forked child ignores its parent's entry. */
-    _Atomic pid_t user;
-    pid_t owner; /* the process whose threads these are */
+    _Atomic int64_t user;
+    int64_t owner; /* the process whose threads these are */
     int32_t started;
+    void *block; /* the allocation that holds this */
     worker workers[FASTOPT_MAX_THREADS - 1];
 };
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
 
 /* Returns whether the state changed before the spin ran out. */
 static bool spin_while(worker *w, int state) {
@@ -53,8 +42,8 @@ static bool spin_while(worker *w, int state) {
         __asm__ volatile("yield");
 #endif
         if (spins % 64) continue;
-        int64_t now = nanoseconds();
-        if (!deadline) deadline = now + SPIN_NANOSECONDS;
+        int64_t now = microseconds();
+        if (!deadline) deadline = now + SPIN_MICROSECONDS;
         if (now > deadline) return false;
     }
     return true;
@@ -64,7 +53,7 @@ static bool move(worker *w, int from, int to) {
     return atomic_compare_exchange_strong(&w->state, &from, to);
 }
 
-static void *serve(void *argument) {
+static THREAD_FUNCTION(serve, argument) {
     worker *w = argument;
     while (atomic_load(&w->state) != STOP) {
         if (move(w, OFFERED, TAKEN)) {
@@ -72,45 +61,36 @@ static void *serve(void *argument) {
             atomic_store(&w->state, IDLE);
         }
         if (spin_while(w, IDLE)) continue;
-        pthread_mutex_lock(&w->lock);
+        lock(&w->thread);
         atomic_store(&w->asleep, true);
         /* Once woken it spins again, even if the offer is gone: the next one may be close. */
-        if (atomic_load(&w->state) == IDLE) pthread_cond_wait(&w->wake, &w->lock);
+        if (atomic_load(&w->state) == IDLE) doze(&w->thread);
         atomic_store(&w->asleep, false);
-        pthread_mutex_unlock(&w->lock);
+        unlock(&w->thread);
     }
-    return NULL;
+    return 0;
 }
 
 static void post(worker *w, int state) {
     atomic_store(&w->state, state);
     if (!atomic_load(&w->asleep)) return;
-    pthread_mutex_lock(&w->lock);
-    pthread_mutex_unlock(&w->lock); /* so the worker is now waiting, or has seen the state */
-    pthread_cond_signal(&w->wake);
+    lock(&w->thread);
+    unlock(&w->thread); /* so the worker is now waiting, or has seen the state */
+    wake(&w->thread);
 }
 
-/* Starts as many as the system allows. Workers leave signals to the host's threads, except their
- * own memory faults: blocking those would end the process without running the host's handler. */
+/* Starts as many as the system allows. */
 static void start_workers(fastopt_pool *pool, int32_t wanted) {
-    sigset_t blocked, host;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_sigmask(SIG_SETMASK, &blocked, &host);
     for (; pool->started < wanted; pool->started++) {
         worker *w = &pool->workers[pool->started];
-        *w = (worker){.index = pool->started + 1,
-                      .lock = PTHREAD_MUTEX_INITIALIZER,
-                      .wake = PTHREAD_COND_INITIALIZER};
-        if (pthread_create(&w->thread, NULL, serve, w)) break;
+        *w = (worker){.index = pool->started + 1};
+        if (!start_thread(&w->thread, serve, w)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &host, NULL);
 }
 
 void fastopt_pool_run(void *context, fastopt_work work, void *job, int32_t count) {
     fastopt_pool *pool = context;
-    pid_t process = getpid();
+    int64_t process = process_id();
     bool acquired = pool && count > 1 && atomic_exchange(&pool->user, process) != process;
     int32_t helpers = 0;
     if (acquired) {
@@ -128,26 +108,27 @@ void fastopt_pool_run(void *context, fastopt_work work, void *job, int32_t count
         if (index == 0 || index > helpers || move(&pool->workers[index - 1], OFFERED, IDLE))
             work(job, index);
     for (int32_t i = 0; i < helpers; i++)
-        while (!spin_while(&pool->workers[i], TAKEN)) sched_yield();
+        while (!spin_while(&pool->workers[i], TAKEN)) yield_core();
     if (acquired) atomic_store(&pool->user, 0);
 }
 
+/* Aligned by hand, because Windows has no aligned_alloc. */
 fastopt_pool *fastopt_pool_create(void) {
-    fastopt_pool *pool = aligned_alloc(_Alignof(fastopt_pool), sizeof *pool);
-    if (!pool) return NULL;
+    char *block = malloc(sizeof(fastopt_pool) + _Alignof(fastopt_pool));
+    if (!block) return NULL;
+    fastopt_pool *pool = (void *)(block + -(uintptr_t)block % _Alignof(fastopt_pool));
     atomic_init(&pool->user, 0);
     pool->owner = 0;
     pool->started = 0;
+    pool->block = block;
     return pool;
 }
 
 void fastopt_pool_destroy(fastopt_pool *pool) {
-    for (int32_t i = 0; pool && pool->owner == getpid() && i < pool->started; i++) {
-        worker *w = &pool->workers[i];
-        post(w, STOP);
-        pthread_join(w->thread, NULL);
-        pthread_cond_destroy(&w->wake);
-        pthread_mutex_destroy(&w->lock);
+    if (!pool) return;
+    for (int32_t i = 0; pool->owner == process_id() && i < pool->started; i++) {
+        post(&pool->workers[i], STOP);
+        join_thread(&pool->workers[i].thread);
     }
-    free(pool);
+    free(pool->block);
 }

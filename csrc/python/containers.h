@@ -26,8 +26,10 @@ static PyObject *same_items(PyObject *module, PyObject *const *args, Py_ssize_t 
     (void)module;
     bool same = given == 2 && PyList_Check(args[0]) && PyList_Check(args[1]) &&
                 PyList_Size(args[0]) == PyList_Size(args[1]);
-    for (Py_ssize_t i = 0; same && i < PyList_Size(args[0]); i++)
-        same = same_container(PyList_GetItem(args[0], i), PyList_GetItem(args[1], i));
+    for (Py_ssize_t i = 0; same && i < PyList_Size(args[0]); i++) {
+        PyObject *first = PyList_GetItem(args[0], i), *second = PyList_GetItem(args[1], i);
+        WHILE_HOLDING(first, second, same = same_container(first, second));
+    }
     return PyBool_FromLong(same);
 }
 
@@ -41,21 +43,29 @@ static void prefetch_dicts(PyObject *dicts, Py_ssize_t i, Py_ssize_t length) {
     __builtin_prefetch(entries), __builtin_prefetch(entries + 64);
 }
 
+/* Puts a dict's values at `*found` and on, as long as its keys are those at the same places. */
+static bool take_values(PyObject *dict, PyObject *keys, PyObject *values, Py_ssize_t *found) {
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0, length = PyList_Size(keys); PyDict_Next(dict, &at, &key, &value);) {
+        if (*found == length || key != PyList_GetItem(keys, *found)) return false;
+        PyList_SetItem(values, (*found)++, Py_NewRef(value));
+    }
+    return true;
+}
+
 /* values_of(dicts, keys) -> the values of a list's dicts, end to end, or None if their keys are not
  * the very objects in `keys`. */
 static PyObject *values_of(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     (void)module;
     if (given != 2 || !PyList_Check(args[0]) || !PyList_Check(args[1])) Py_RETURN_NONE;
     Py_ssize_t dicts = PyList_Size(args[0]), length = PyList_Size(args[1]), found = 0;
-    PyObject *values = PyList_New(length), *key, *value;
+    PyObject *values = PyList_New(length);
     bool same = values;
     for (Py_ssize_t i = 0; same && i < dicts; i++) {
         prefetch_dicts(args[0], i, dicts);
         PyObject *dict = PyList_GetItem(args[0], i);
         same = PyDict_Check(dict);
-        for (Py_ssize_t at = 0; same && PyDict_Next(dict, &at, &key, &value); found++)
-            if ((same = found < length && key == PyList_GetItem(args[1], found)))
-                PyList_SetItem(values, found, Py_NewRef(value));
+        if (same) WHILE_HOLDING(dict, dict, same = take_values(dict, args[1], values, &found));
     }
     if (!values || (same && found == length)) return values;
     Py_DECREF(values);

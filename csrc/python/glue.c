@@ -1,6 +1,6 @@
 /* The module fastopt._glue: recognises a step that is like the last one, so that Python need not.
  * It holds no policy and no message. Whatever it does not recognise, Python looks at. */
-#ifndef Py_LIMITED_API /* a build of all of csrc, which has no Python */
+#if !defined(Py_LIMITED_API) && !defined(Py_GIL_DISABLED) /* a build of all csrc, with no Python */
 #include "../fastopt.h"
 #else
 #include <Python.h>
@@ -33,6 +33,10 @@ static PyMethodDef methods[] = {
 PyMODINIT_FUNC PyInit__glue(void) {
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "fastopt._glue", .m_size = -1,
                                  .m_methods = methods};
-    return PyArray_ImportNumPyAPI() < 0 ? NULL : PyModule_Create(&module);
+    PyObject *made = PyArray_ImportNumPyAPI() < 0 ? NULL : PyModule_Create(&module);
+#ifdef Py_GIL_DISABLED
+    if (made) PyUnstable_Module_SetGIL(made, Py_MOD_GIL_NOT_USED);
+#endif
+    return made;
 }
 #endif

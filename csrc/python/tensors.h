@@ -5,6 +5,18 @@
 #include <Python.h>
 #include <stdbool.h>
 
+/* Runs a statement while no other thread changes two objects. A GIL sees to that by itself. */
+#ifdef Py_GIL_DISABLED
+#define WHILE_HOLDING(first, second, statement)    \
+    do {                                           \
+        Py_BEGIN_CRITICAL_SECTION2(first, second); \
+        statement;                                 \
+        Py_END_CRITICAL_SECTION2();                \
+    } while (0)
+#else
+#define WHILE_HOLDING(first, second, statement) statement
+#endif
+
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };
 enum { ON_HOST = -1 }; /* in the place of a CUDA device's number */
 enum { DLPACK_INT = 0, DLPACK_UINT = 1, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
@@ -25,8 +37,8 @@ typedef struct {
 } dlpack_exchange;
 
 /* Exact types only: the table says nothing of subclasses that wrap other tensors. */
-static PyObject *tensor_type, *parameter_type;
-static const dlpack_exchange *exchange;
+static PyObject *_Atomic tensor_type, *_Atomic parameter_type;
+static const dlpack_exchange *_Atomic exchange;
 
 static PyObject *loaded_attribute(const char *module_name, const char *name) {
     PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), module_name);
@@ -35,16 +47,19 @@ static PyObject *loaded_attribute(const char *module_name, const char *name) {
     return found;
 }
 
-/* Finds the table once torch is loaded. A torch too old to have one leaves tensors to Python. */
+/* Finds the table once torch is loaded. A torch too old to have one leaves tensors to Python.
+ * Threads that race here store the same values, and `parameter_type` says that all are stored. */
 static void meet_torch(void) {
-    if (parameter_type || !(parameter_type = loaded_attribute("torch.nn", "Parameter"))) return;
+    PyObject *parameter = parameter_type ? NULL : loaded_attribute("torch.nn", "Parameter");
+    if (!parameter) return;
     tensor_type = loaded_attribute("torch", "Tensor");
-    PyObject *capsule = PyObject_GetAttrString(parameter_type, "__dlpack_c_exchange_api__");
+    PyObject *capsule = PyObject_GetAttrString(parameter, "__dlpack_c_exchange_api__");
     const dlpack_exchange *table =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
     PyErr_Clear();
     if (table && table->major == 1 && table->describe) exchange = table;
+    parameter_type = parameter;
 }
 
 /* A lazily negated view skips every other float, so only one of a single element can look dense. */
@@ -79,7 +94,7 @@ static bool describe_tensor(PyObject *object, int device, dlpack_tensor *out) {
 /* The words of torch's own object for a tensor, or NULL. torch gives its address as `_cdata`, and
  * reading that attribute once shows whether the Python object starts with the same address. */
 static const uintptr_t *inner_object(PyObject *object) {
-    static enum { UNKNOWN, FIRST_WORD, ELSEWHERE } place;
+    static _Atomic enum { UNKNOWN, FIRST_WORD, ELSEWHERE } place;
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type != tensor_type && type != parameter_type) return NULL;
     const uintptr_t *first_word = *(const uintptr_t **)(object + 1);

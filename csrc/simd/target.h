@@ -12,3 +12,15 @@
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif
+
+/* GCC for Windows aligns the stack to 16 bytes only, and yet spills wider registers with aligned
+ * moves. These assembler macros turn each aligned move into its unaligned twin. */
+#if defined(_WIN32) && !defined(__clang__)
+#define REPLACE(old, new) __asm__(".macro " #old " all:vararg\n" #new " \\all\n.endm");
+REPLACE(vmovaps, vmovups)
+REPLACE(vmovapd, vmovupd)
+REPLACE(vmovdqa, vmovdqu)
+REPLACE(vmovdqa32, vmovdqu32)
+REPLACE(vmovdqa64, vmovdqu64)
+#undef REPLACE
+#endif

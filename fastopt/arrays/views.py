@@ -10,6 +10,7 @@ import numpy as np
 
 from fastopt.formats.dtypes import BFLOAT16, FLOAT64, FLOATS
 
+from . import dlpack
 from .memory import Array, Memory, array_at, memory_of
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
@@ -97,7 +98,7 @@ def view_of(source: Any, label: str) -> Array | None:
     except Exception:  # each library refuses in its own way, and may yet have DLPack
         pass
     with _named(source, label):
-        return np.from_dlpack(source) if hasattr(source, "__dlpack__") else None
+        return dlpack.host_view(source) if hasattr(source, "__dlpack__") else None
 
 
 def writable(source: Any, label: str) -> Array:

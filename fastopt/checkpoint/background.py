@@ -1,6 +1,5 @@
 """Writes a checkpoint on another thread, from a copy of its arrays."""
 
-import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,13 +13,14 @@ import numpy as np
 from fastopt.arrays.layout import cuts, inverse_of, memory_order
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.system.atomic import FilePath
+from fastopt.system.portable import after_fork
 
 MOST_IN_FLIGHT = 2  # each holds a copy of all weights and state
 _PIECE_BYTES = 2**23
 _LINE = 64
 
 _in_flight: dict["Saving", Path] = {}  # oldest first
-os.register_at_fork(after_in_child=_in_flight.clear)
+after_fork(_in_flight.clear)
 
 
 class Saving(futures.Future[None]):

@@ -9,8 +9,11 @@ import math
 import mmap
 import os
 import struct
+import sys
+import traceback
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from safetensors import SafetensorError, safe_open
 from fastopt.arrays.layout import cuts
 from fastopt.arrays.memory import Array, memory_of
 from fastopt.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8_CODES, LOW_BITS
+from fastopt.system import pages, portable
 from fastopt.system.atomic import FilePath, replacing
 
 VERSION = 1
@@ -92,6 +96,21 @@ def write(path: FilePath, kind: str, values: Any, arrays: Mapping[str, Array]) -
         file.write(_header(kind, values, arrays, crcs))
 
 
+@contextmanager
+def unmapping_on_error() -> Iterator[None]:
+    """Decorates a function that reads a `TensorFile`. The locals in an error's traceback would
+    keep the file mapped, and Windows would then refuse to save over it."""
+    callers = sys.exception()
+    try:
+        yield
+    except Exception as raised:
+        error: BaseException | None = raised
+        while error is not None and error is not callers:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        raise
+
+
 class TensorFile:
     """A file that `write` wrote, with every checksum verified. Any fault is a ValueError.
 
@@ -100,7 +119,7 @@ class TensorFile:
 
     def __init__(self, path: FilePath, kind: str) -> None:
         self._path = path
-        metadata, forms = self._open()
+        metadata, forms = portable.when_unshared(self._open)
         manifest = self._manifest(metadata)
         if manifest["kind"] != kind:
             raise self._fault(f"holds a checkpoint of kind {manifest['kind']!r}, not {kind!r}")
@@ -184,5 +203,5 @@ class TensorFile:
         """Unmap the pages read so far, once they amount to a piece."""
         self._touched += nbytes
         if self._touched >= PIECE_BYTES:
-            self._map.madvise(mmap.MADV_DONTNEED)
+            pages.advise(np.frombuffer(self._map, np.uint8), portable.Advice.DONTNEED)
             self._touched = 0

@@ -10,7 +10,7 @@ import numpy as np
 from fastopt import __version__, backends, get_include
 from fastopt.arrays.memory import HOST
 from fastopt.errors import BackendUnavailableError
-from fastopt.system import threads
+from fastopt.system import portable, threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def _linker_flags() -> list[str]:
         raise BackendUnavailableError(
             "libfastopt.a was not built; install again with a C compiler present"
         )
-    return [f"-L{folder}", "-lfastopt", "-lm", "-pthread"]
+    return [f"-L{folder}", "-lfastopt", *portable.LINKER_FLAGS]
 
 
 def _status_of(name: str) -> str:

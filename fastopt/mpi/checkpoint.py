@@ -140,6 +140,7 @@ class _Reader:
         return {**saved, "state": state}, weights
 
 
+@tensorfile.unmapping_on_error()
 def load(comm: MPI.Intracomm, engine: OwningEngine, partition: Partition, path: FilePath) -> None:
     restores: list[Callable[[], None]] = []
 

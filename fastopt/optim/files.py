@@ -48,6 +48,7 @@ def save_in_background(engine: OwningEngine, path: FilePath) -> Future[None]:
         return background.start(target, write)
 
 
+@tensorfile.unmapping_on_error()
 def load(
     engine: OwningEngine,
     path: FilePath,

@@ -1,7 +1,6 @@
 """Whoever looks at an optimizer sees a whole number of steps: other threads, handlers and forks."""
 
 import copy
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastopt.system.interrupts import uninterrupted
+from fastopt.system.portable import after_fork
 
 
 class Guard:
@@ -107,4 +107,4 @@ def _abandon_those_in_use() -> None:
 
 
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_abandon_those_in_use)
+after_fork(_abandon_those_in_use)

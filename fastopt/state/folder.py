@@ -24,7 +24,7 @@ from numpy.lib import format as npy
 
 from fastopt import validation
 from fastopt.formats.dtypes import BFLOAT16
-from fastopt.system import pages
+from fastopt.system import pages, portable
 from fastopt.system.atomic import FilePath, locked, replacing
 
 VERSION, INDEX, LOCK = 1, "fastopt.json", "fastopt.lock"
@@ -106,10 +106,10 @@ class Folder:
     def successor(self, key: str, old: np.ndarray, shape: Shape) -> np.ndarray:
         """Zeros in a new file, which takes the place of `old`'s when the change ends."""
         path, _ = self._find(key, old.shape, old.dtype)
-        is_dense = pages.bytes_on_disk(path) >= old.nbytes
-        pages.require_room(path, pages.bytes_on_disk(path) * math.prod(shape) // max(old.size, 1))
+        used = portable.bytes_on_disk(path)
+        pages.require_room(path, used * math.prod(shape) // max(old.size, 1))
         self._finish.append(partial(_remove, path))
-        return self._create(key, shape, old.dtype, reserve=is_dense)
+        return self._create(key, shape, old.dtype, reserve=used >= old.nbytes)
 
     def refit(self, key: str, shape: Shape, dtype: np.dtype) -> None:
         """For an array that is out of use: a file of another form gives way to a new one."""
@@ -124,12 +124,10 @@ class Folder:
         if tuple(self._arrays.get(key, {}).get("shape", ())) == shape:  # by another process
             return self(key, shape, old.dtype), shape[0]
         path, start = self._find(key, old.shape, old.dtype)
-        is_dense = pages.bytes_on_disk(path) >= old.nbytes
-        shorten = partial(os.truncate, path, start + old.nbytes)
-        if path.stat().st_size > start + old.nbytes:  # a process was killed while it grew this
-            shorten()
-        self._on_failure(shorten)
-        os.truncate(path, start + _size(shape, old.dtype))
+        is_dense = portable.bytes_on_disk(path) >= old.nbytes
+        self._on_failure(partial(os.truncate, path, start + old.nbytes))
+        # The file may be longer already, if a process was killed while it grew this.
+        portable.zero_from(path, start + old.nbytes, start + _size(shape, old.dtype))
         self._arrays[key] = {**self._arrays[key], "shape": list(shape)}
         self._finish.append(partial(_write_header, path, shape, old.dtype, start))
         return _view(path, start, shape, old.dtype, reserve=is_dense), old.shape[0]
@@ -215,7 +213,7 @@ class Folder:
         self._on_failure(path.unlink)
         with path.open("xb") as file:
             file.write(_header(shape, dtype, start))
-        os.truncate(path, start + _size(shape, dtype))
+        portable.zero_from(path, start, start + _size(shape, dtype))
         self._arrays[key] = {"file": path.name, "dtype": dtype.name, "shape": list(shape)}
         return _view(path, start, shape, dtype, reserve)
 

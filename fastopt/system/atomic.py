@@ -1,15 +1,15 @@
 """Replaces a file all at once or not at all, and lets processes take turns at a folder."""
 
-import functools
 import glob
 import os
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from . import portable
 
 FilePath = str | os.PathLike[str]
 
@@ -48,38 +48,18 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        portable.when_unshared(lambda: partial.replace(target))
     finally:
         partial.unlink(missing_ok=True)
-    if sys.platform == "win32":  # which cannot open a folder
-        return
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    portable.sync_folder(target.parent)
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait until no one else has locked the file. The system frees the lock of a killed process."""
     with path.open("ab") as file:
-        if sys.platform == "win32":
-            import msvcrt
-
-            while True:
-                with suppress(PermissionError):
-                    msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-                    break
-                time.sleep(0.01)
-            unlock = functools.partial(msvcrt.locking, file.fileno(), msvcrt.LK_UNLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX)
-            # Closing the file would not unlock it while a forked child has it open too.
-            unlock = functools.partial(fcntl.flock, file, fcntl.LOCK_UN)
+        portable.lock(file)
         try:
             yield
-        finally:
-            unlock()
+        finally:  # closing the file would not unlock it while a forked child has it open too
+            portable.unlock(file)

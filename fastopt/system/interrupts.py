@@ -1,8 +1,6 @@
 """Keeps signal handlers, Ctrl-C's among them, from running between the writes of one step."""
 
 import _signal  # the module under `signal`, whose wrappers would take ten times as long here
-import ctypes
-import os
 import threading
 import time
 from _thread import interrupt_main
@@ -12,11 +10,11 @@ from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
+from .portable import after_fork, set_python_handler
+
 PATIENCE = 2.0  # seconds that a Ctrl-C must have waited before a second one may get through
 
 _SIGNALS = list(_signal.valid_signals())
-_sigaction = ctypes.PyDLL(None).sigaction
-_Action = ctypes.c_char * 256  # room for any system's struct sigaction
 _blocks: list[bool] = []  # those that the main thread is in: whether each may be broken off
 _waiting: dict[Any, tuple[float, Any]] = {}  # by signal: when it came, and the call of its handler
 
@@ -34,13 +32,6 @@ class _Deferring(NamedTuple):
             self.handler(number, frame)
         else:
             _waiting[number] = since, partial(self.handler, number, frame)
-
-
-def _set_handler(number: int, handler: Any) -> None:
-    """Change only Python's handler, and not the flags or a C handler such as faulthandler's."""
-    _sigaction(number, None, action := _Action())
-    _signal.signal(number, handler)
-    _sigaction(number, action, None)
 
 
 def _on_main_thread() -> bool:
@@ -61,13 +52,13 @@ def uninterrupted(breakable: bool = False) -> Iterator[None]:
         for number in compress(_SIGNALS, map(callable, handlers)):
             handler = _signal.getsignal(number)
             replaced[number] = handler if type(handler) is _Deferring else _Deferring(handler)
-            _set_handler(number, replaced[number])
+            set_python_handler(number, replaced[number])
         yield
     finally:
         try:  # another thread may end a step in buckets, and then the next block restores them
             for number, deferring in replaced.items() if _on_main_thread() else ():
                 if _signal.getsignal(number) is deferring:  # the block may have set another
-                    _set_handler(number, deferring.handler)
+                    set_python_handler(number, deferring.handler)
         finally:
             del _blocks[depth:]
         if _waiting and not depth:
@@ -77,5 +68,5 @@ def uninterrupted(breakable: bool = False) -> Iterator[None]:
                     calls.callback(call if _on_main_thread() else partial(interrupt_main, number))
 
 
-os.register_at_fork(after_in_child=_blocks.clear)
-os.register_at_fork(after_in_child=_waiting.clear)
+after_fork(_blocks.clear)
+after_fork(_waiting.clear)

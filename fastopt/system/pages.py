@@ -1,32 +1,17 @@
 """Large arrays, whose pages the system backs with memory or disk only as they are touched."""
 
-import ctypes
 import errno
 import mmap
-import os
 import shutil
-import sys
-import weakref
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from . import portable
+from .portable import Advice, bytes_on_disk
+
 LARGE = 2**22  # bytes, from which NumPy asks for huge pages
-_IS_LINUX = sys.platform == "linux"
-_NORMAL, _RANDOM, _HUGEPAGE, _NOHUGEPAGE, _POPULATE_WRITE = 0, 1, 14, 15, 23  # Linux's advice
-_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
-
-
-@cache
-def _libc() -> Any:
-    libc, pointer, size = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t
-    libc.mmap.argtypes = (pointer, size, *[ctypes.c_int] * 3, ctypes.c_int64)
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.munmap.argtypes = pointer, size
-    libc.madvise.argtypes = pointer, size, ctypes.c_int
-    return libc
 
 
 def zero_bytes(count: int) -> np.ndarray:
@@ -34,18 +19,10 @@ def zero_bytes(count: int) -> np.ndarray:
     try:
         return np.zeros(count, np.uint8)
     except MemoryError as error:
-        if not _IS_LINUX:
-            raise
         try:
-            return np.frombuffer(mmap.mmap(-1, count, mmap.MAP_PRIVATE | _NORESERVE), np.uint8)
+            return np.frombuffer(portable.unreserved_memory(count), np.uint8)
         except OSError:
             raise error from None
-
-
-def bytes_on_disk(path: Path) -> int:
-    """Less than its size if the file has holes."""
-    found = path.stat()
-    return min(found.st_size, 512 * getattr(found, "st_blocks", found.st_size))
 
 
 def require_room(path: Path, needed: int) -> None:
@@ -60,15 +37,7 @@ class MappedFile:
     def __init__(self, path: Path, size: int) -> None:
         self._path, self._size, self._is_reserved = path, size, False
         with path.open("r+b") as file:
-            if sys.platform == "win32":
-                self._view = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
-                start = self._view.ctypes.data
-            else:  # Python's own would keep a descriptor open, and a process may get only 256
-                access = mmap.PROT_READ | mmap.PROT_WRITE
-                start = _libc().mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), 0)
-                if start == -1:
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-                weakref.finalize(self, _libc().munmap, start, size).atexit = False
+            start = portable.map_file(file, size, owner=self)
         interface = {"version": 3, "data": (start, False), "shape": (size,), "typestr": "|u1"}
         self.__array_interface__ = interface
 
@@ -81,13 +50,8 @@ class MappedFile:
     def reserve(self) -> None:
         """Take the disk space for all of it now."""
         self.require_room(self._size)
-        if not self._is_reserved and hasattr(os, "posix_fallocate") and self._path.exists():
-            with self._path.open("r+b") as file:
-                try:
-                    os.posix_fallocate(file.fileno(), 0, self._size)
-                except OSError as error:
-                    if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # not on this system
-                        raise OSError(error.errno, error.strerror, str(self._path)) from None
+        if not self._is_reserved and self._path.exists():
+            portable.fill_holes(self._path, self._size)
         self._is_reserved = True
 
 
@@ -97,11 +61,9 @@ def _file_of(array: Any) -> MappedFile | None:
     return array if isinstance(array, MappedFile) else None
 
 
-def _advise(array: np.ndarray, advice: int) -> bool:
+def advise(array: np.ndarray, advice: Advice) -> bool:
     """For an array that is contiguous in some order. Returns whether the system took it."""
-    start = array.ctypes.data
-    skip = start % mmap.PAGESIZE
-    return _IS_LINUX and _libc().madvise(start - skip, array.nbytes + skip, advice) == 0
+    return portable.advise(array.ctypes.data, array.nbytes, advice)
 
 
 def _is_large(array: Any) -> bool:
@@ -113,22 +75,22 @@ def expect_few_writes(array: Any) -> None:
     if _is_large(array):
         if file := _file_of(array):
             file.require_room(LARGE)
-        _advise(array, _NOHUGEPAGE)
-        _advise(array, _RANDOM)
+        advise(array, Advice.NOHUGEPAGE)
+        advise(array, Advice.RANDOM)
 
 
 def expect_all_written(array: Any) -> None:
     """Raises OSError if the array is a file's, for which the disk has no room."""
     if _is_large(array):
-        _advise(array, _NORMAL)
+        advise(array, Advice.NORMAL)
         if file := _file_of(array):
             file.reserve()
         else:
-            _advise(array, _HUGEPAGE)
+            advise(array, Advice.HUGEPAGE)
 
 
 def commit(array: np.ndarray) -> None:
     """Make the system back all of a flat array now."""
     expect_all_written(array)
-    if array.size and not _advise(array, _POPULATE_WRITE):
+    if array.size and not advise(array, Advice.POPULATE_WRITE):
         array.view(np.uint8)[:: mmap.PAGESIZE] |= 0

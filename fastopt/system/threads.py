@@ -2,14 +2,20 @@
 
 import math
 import os
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 import threadpoolctl
 
-with suppress(ImportError):  # loaded now, so that a limit set before the first step finds it
-    import_module("fastopt._fastopt_c")
+from . import portable
+
+# threadpoolctl lists a subject once for each loaded library that it names, so this names one.
+try:
+    import_module("fastopt._fastopt_c")  # now, so that a limit set before the first step finds it
+    _LIBRARY = "_fastopt_c"
+except ImportError:
+    import_module("numpy")
+    _LIBRARY = "_multiarray_umath"
 
 MAX_THREADS = 256
 
@@ -40,10 +46,9 @@ def default_limit(root: Path = Path("/")) -> int:
         if not requested.strip().isdigit() or int(requested) < 1:
             raise ValueError(f"FASTOPT_NUM_THREADS must be a positive integer, not {requested!r}")
         return min(int(requested), MAX_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     asked = int(openmp) if openmp.isdigit() and int(openmp) else MAX_THREADS
-    return max(1, int(min(cores or 1, _cgroup_quota(root), asked, MAX_THREADS)))
+    return max(1, int(min(portable.cores(), _cgroup_quota(root), asked, MAX_THREADS)))
 
 
 limit = default_limit()  # which threadpoolctl changes
@@ -54,10 +59,8 @@ def allowed(requested: int | None) -> int:
 
 
 class _Controller(threadpoolctl.LibController):
-    """threadpoolctl finds its subjects by their shared libraries: ours, or else Numba's."""
-
     user_api = internal_api = "fastopt"
-    filename_prefixes = ("_fastopt_c", "libllvmlite")
+    filename_prefixes = (_LIBRARY,)
 
     def get_num_threads(self) -> int:
         return limit

@@ -1,10 +1,11 @@
 """Lends torch's threads to a step. They spin after each operation, and would fight ours."""
 
 import ctypes
-import os
 from typing import Any
 
 import torch
+
+from fastopt.system.portable import after_fork
 
 _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -26,4 +27,4 @@ def _forget_runtime() -> None:
     runtime = None
 
 
-os.register_at_fork(after_in_child=_forget_runtime)
+after_fork(_forget_runtime)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import ROOT, attempt, run
+from systems import needs_elf
 
 import fastopt
 
@@ -50,18 +51,21 @@ def final_loss(output):
     return float(output.split()[-1])
 
 
+@needs_elf
 def test_the_shared_library_exports_the_header_and_nothing_else(prefix):
     declared = set(re.findall(r"^FASTOPT_API .*?(\w+)\(", HEADER.read_text(), re.MULTILINE))
     assert "fastopt_step" in declared
     assert symbols("--dynamic", "--defined-only", prefix / "lib/libfastopt.so") == declared
 
 
+@needs_elf
 def test_the_static_library_claims_only_its_own_names(prefix):
     names = symbols("--extern-only", "--defined-only", prefix / "lib/libfastopt.a")
     assert "fastopt_step" in names
     assert [name for name in names if not name.startswith("fastopt_")] == []
 
 
+@needs_elf
 def test_the_soname_is_the_abi_version_and_only_the_c_runtime_is_needed(prefix):
     entries = run("objdump", "--private-headers", prefix / "lib/libfastopt.so")
     assert re.findall(r"SONAME +(\S+)", entries) == [f"libfastopt.so.{ABI}"]
@@ -69,10 +73,11 @@ def test_the_soname_is_the_abi_version_and_only_the_c_runtime_is_needed(prefix):
     assert "c" in needed and needed <= {"c", "m", "pthread"}
 
 
+@needs_elf
 def test_nothing_that_prints_exits_or_aborts_is_linked(prefix):
     """It also holds allocation to the calls that tests/c/hooks.c counts."""
     allowed = re.compile(
-        r"mem(cpy|move|set|cmp)|bcmp|strcmp|malloc|calloc|aligned_alloc|free"
+        r"mem(cpy|move|set|cmp)|bcmp|strcmp|malloc|calloc|free"
         r"|sqrtf?|ldexp|frexp|ceil|fm(a|in|ax)|clock_gettime|getpid|sched_yield|sig(fill|del)set|pthread_\w+"
         r"|_ITM_\w+|__(cxa_finalize|gmon_start__|stack_chk_\w+|mem\w+_chk|getauxval)"  # toolchain
     )
@@ -116,12 +121,15 @@ def test_the_cpp_example_runs_on_its_own_threads(examples):
     assert "ran 80 tasks, with the same weights" in run(examples / "threads")
 
 
-@pytest.mark.parametrize("static", [[], ["--static"]], ids=["shared", "static"])
+@pytest.mark.parametrize(
+    "static", [[], pytest.param(["--static"], marks=needs_elf)], ids=["shared", "static"]
+)
 def test_pkg_config_links_a_program(prefix, static, tmp_path):
     query = ["pkg-config", *static, "--cflags", "--libs", "fastopt"]
     flags = run(*query, PKG_CONFIG_PATH=prefix / "lib/pkgconfig").split()
+    flags.append(f"-Wl,-rpath,{prefix}/lib")
     run("cc", *static, ROOT / "examples/train.c", *flags, "-lm", "-o", tmp_path / "train")
-    assert final_loss(run(tmp_path / "train", LD_LIBRARY_PATH=prefix / "lib")) < 1e-3
+    assert final_loss(run(tmp_path / "train")) < 1e-3
 
 
 def test_the_manual_runs_on_the_library_in_the_python_package(tmp_path):
@@ -136,6 +144,7 @@ def test_the_manual_runs_on_the_library_in_the_python_package(tmp_path):
     assert weights == pytest.approx([-0.102, 0.102, 0], abs=1e-4)
 
 
+@needs_elf
 def test_the_c_tests_pass_on_the_installed_library(prefix, tmp_path):
     """`make -C tests/c` runs the same ones under sanitizers and emulators."""
     folder, program = ROOT / "tests/c", tmp_path / "c-tests"

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
+from systems import needs_fork, needs_linux
 from table import (
     FORMATS,
     PLAIN,
@@ -24,8 +25,7 @@ from table import (
 
 import fastopt
 from fastopt import Rows, backends
-from fastopt.backends import c
-from fastopt.system import threads
+from fastopt.system import portable, threads
 
 LARGE = 400_003
 
@@ -75,7 +75,9 @@ def test_any_thread_count_gives_the_same_bits(case, backend, many_threads):
 
 
 @each("case", CASES)
+@pytest.mark.c_library
 def test_every_instruction_set_gives_the_same_bits(case, request):
+    c = backends.load("c")
     request.addfinalizer(lambda: c.set_isa(None))
     runs = []
     for isa in ("baseline", "avx2", "avx512", "neon"):
@@ -89,6 +91,7 @@ def test_every_instruction_set_gives_the_same_bits(case, request):
 
 
 @each_kernel_backend
+@needs_fork
 def test_a_forked_child_can_step(backend):
     code = f"""
 import os, numpy as np, fastopt
@@ -160,7 +163,7 @@ def test_the_gil_is_free_during_a_step(backend):
     ],
 )
 def test_a_cgroup_quota_limits_the_default(membership, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(portable, "cores", lambda: 64)
     for name in ("OMP_NUM_THREADS", "FASTOPT_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     assert threads.default_limit(tmp_path) == 64
@@ -175,18 +178,24 @@ def test_a_cgroup_quota_limits_the_default(membership, files, tmp_path, monkeypa
     assert threads.default_limit(tmp_path) == 1
 
 
+@pytest.mark.c_library
 def test_limits_decide_how_many_threads_start():
     code = f"""
-import os, numpy as np, threadpoolctl, fastopt
+import numpy as np, psutil, threadpoolctl, fastopt
 def started(size, **options):
-    before = len(os.listdir("/proc/self/task"))
+    before = psutil.Process().num_threads()
     fastopt.SGD(np.zeros(size, np.float32), backend="c", **options).step(np.ones(size, np.float32))
-    return len(os.listdir("/proc/self/task")) - before
+    return psutil.Process().num_threads() - before
 with threadpoolctl.threadpool_limits(1, "fastopt"):
     print(started({LARGE}))
 print(started(1000), started({LARGE}, threads=2), started({LARGE}))
 """
     assert run_python(code, FASTOPT_NUM_THREADS="4").split() == ["0", "0", "1", "2"]
+
+
+def test_threadpoolctl_lists_fastopt_once():
+    fastopt.SGD(normal(1), backend="numba").step(normal(1))
+    assert [x["internal_api"] for x in threadpoolctl.threadpool_info()].count("fastopt") == 1
 
 
 def test_threadpoolctl_restores_the_limit():
@@ -211,6 +220,7 @@ def test_decayed_moments_are_never_subnormal_and_the_hosts_mode_stays(backend):
 
 
 @pytest.mark.parametrize("imports", ["fastopt, torch", "torch, fastopt"])
+@pytest.mark.torch
 def test_other_libraries_settings_stay_as_they_were(imports):
     subnormal = "(torch.tensor([1e-39]) * 1).item()"
     report = f"print(torch.get_num_threads(), {subnormal}, np.geterr(), sorted(os.environ))"
@@ -220,6 +230,7 @@ def test_other_libraries_settings_stay_as_they_were(imports):
     )
 
 
+@pytest.mark.c_library
 def test_importing_loads_neither_numba_nor_torch():
     code = """
 import sys, numpy, fastopt
@@ -229,11 +240,13 @@ print({"numba", "torch"} & set(sys.modules))
     assert run_python(code) == "set()"
 
 
+@pytest.mark.c_library
 def test_the_c_backend_is_built_and_is_the_default():
     assert {"c", "numba", "numpy"} <= set(fastopt.available_backends())
     assert fastopt.SGD(normal(1)).backend == "c"
 
 
+@pytest.mark.c_library
 def test_the_environment_picks_backend_and_instruction_set():
     code = """
 import numpy, fastopt, fastopt.backends.c as c
@@ -275,6 +288,8 @@ def test_ctrl_c_leaves_weights_state_and_counters_in_step(stride, backend):
     signal.signal(signal.SIGINT, previous)
 
 
+@needs_linux
+@pytest.mark.c_library
 def test_an_allocation_that_fails_raises_memory_error():
     code = """
 import resource, numpy as np, fastopt
@@ -297,7 +312,7 @@ for attempt in (lambda: opt.step(rows), lambda: fastopt.Adam(rows.values)):
 @pytest.mark.parametrize("scale", [20, pytest.param(1, marks=pytest.mark.slow)])
 def test_many_steps_and_many_optimizers_leave_memory_and_threads_flat(scale, backend):
     code = f"""
-import gc, os, numpy as np, fastopt
+import numpy as np, psutil, fastopt
 small, large = np.ones(64, np.float32), np.ones(70_000, np.float32)
 def churn(steps, optimizers):
     opt = fastopt.Adam(small.copy(), max_grad_norm=1, backend={backend!r})
@@ -305,8 +320,7 @@ def churn(steps, optimizers):
         opt.step(small.copy())
     for _ in range(optimizers):
         fastopt.Adam(large.copy(), backend={backend!r}).step(large)
-    pages = int(open("/proc/self/statm").read().split()[1])
-    return pages * 4096, len(os.listdir("/proc/self/task"))
+    return psutil.Process().memory_info().rss, psutil.Process().num_threads()
 before = churn(1000, 100)
 after = churn(1_000_000 // {scale}, 10_000 // {scale})
 print(after[0] - before[0] < 3_000_000, after[1] - before[1])

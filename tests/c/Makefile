@@ -21,7 +21,7 @@ CLANG_ROLLED := clang -mllvm -pragma-unroll-threshold=0 -Wno-pass-failed \
 QEMU_AARCH64 := qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu
 
 # A configuration has a compiler or borrows another's program. It may have a runner, and `only`
-# some of the tests.
+# some of the tests. Given a `library` that is built already, it compiles only the tests.
 gcc.cc := gcc -Wlogical-op
 clang.cc := clang -Wshadow
 gcc-asan.cc := gcc $(SANITIZE)=address,undefined,float-cast-overflow
@@ -38,6 +38,13 @@ gcc-aarch64.cc := aarch64-linux-gnu-gcc
 gcc-aarch64.runner := $(QEMU_AARCH64)
 clang-aarch64.cc := clang --target=aarch64-linux-gnu
 clang-aarch64.runner := $(QEMU_AARCH64)
+# tests/platforms/Makefile runs these two. MinGW's isfinite converts a double in a dead branch.
+gcc-windows.cc := x86_64-w64-mingw32-gcc -Wno-float-conversion
+gcc-windows.link := -static -Wl,--wrap=__imp__beginthreadex
+clang-windows.cc := clang --target=x86_64-w64-mingw32 -Wshadow
+clang-windows.link := $(gcc-windows.link) -L/usr/lib/gcc/x86_64-w64-mingw32/12-win32
+$(foreach config,gcc-windows clang-windows,$(eval $(config).runner := wine) \
+                                           $(eval $(config).suffix := .exe))
 
 # Neither qemu-user nor the thread sanitizer lets a threaded program's child start threads.
 $(foreach config,gcc-tsan clang-tsan no-avx gcc-aarch64 clang-aarch64,$(eval $(config).only += -fork))
@@ -52,7 +59,7 @@ all: python digests
 
 # A test that ran in several configurations must have printed the same line in all of them.
 digests: $(CONFIGS:%=run-%)
-	@cd $(BUILD) && for name in $$(sort -u $(CONFIGS:=.digests) | cut -d' ' -f1 | uniq -d); do \
+	@cd $(BUILD) && for name in $$(cat $(CONFIGS:=.digests) | tr -d '\r' | sort -u | cut -d' ' -f1 | uniq -d); do \
 	    grep "^$$name " $(CONFIGS:=.digests); differ=1; done; test -z "$$differ"
 	@echo "The same bits in: $(CONFIGS)"
 
@@ -65,11 +72,12 @@ python:
 
 define CONFIGURATION
 .PHONY: run-$1
-run-$1: $(BUILD)/$(or $($1.program),$1)/c-tests
+run-$1: $(BUILD)/$(or $($1.program),$1)/c-tests$($1.suffix)
 	$(LAUNCHER) $($1.runner) $$< $(or $(ONLY),$($1.only)) > $(BUILD)/$1.digests
 
-$(BUILD)/$1/c-tests: $(SOURCES:%.c=$(BUILD)/$1/%.o)
-	@$($1.cc) $$^ @link.txt -o $$@
+$(BUILD)/$1/c-tests$($1.suffix): $($1.library) \
+    $(patsubst %.c,$(BUILD)/$1/%.o,$(filter $(if $($1.library),tests/)%,$(SOURCES)))
+	@$($1.cc) $$(filter %.o,$$^) $($1.library) @link.txt $($1.link) -o $$@
 
 $(BUILD)/$1/%.o: $(ROOT)/%.c $(ROOT)/csrc/flags.txt Makefile
 	@mkdir -p $$(@D)

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stddef.h>
+#include <stdint.h>
 
 atomic_int allocations, frees, threads_started;
 atomic_bool allocation_fails, thread_start_fails;
@@ -16,7 +17,6 @@ atomic_bool allocation_fails, thread_start_fails;
     }
 WRAP_ALLOCATOR(malloc, (size_t size), (size))
 WRAP_ALLOCATOR(calloc, (size_t count, size_t size), (count, size))
-WRAP_ALLOCATOR(aligned_alloc, (size_t alignment, size_t size), (alignment, size))
 
 void __real_free(void *memory);
 void __wrap_free(void *memory) {
@@ -24,6 +24,19 @@ void __wrap_free(void *memory) {
     __real_free(memory);
 }
 
+#if defined(_WIN32)
+/* A function of a DLL is called through a pointer, and it is the pointer that is wrapped. */
+typedef uintptr_t starter(void *, unsigned, unsigned (*)(void *), void *, unsigned, unsigned *);
+extern starter *__real___imp__beginthreadex;
+
+static uintptr_t start_thread(void *security, unsigned stack, unsigned (*start)(void *),
+                              void *argument, unsigned flags, unsigned *id) {
+    if (thread_start_fails) return 0;
+    threads_started++;
+    return __real___imp__beginthreadex(security, stack, start, argument, flags, id);
+}
+starter *__wrap___imp__beginthreadex = start_thread;
+#else
 int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
                           void *(*start)(void *), void *argument) {
@@ -31,3 +44,4 @@ int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
     threads_started++;
     return __real_pthread_create(thread, attributes, start, argument);
 }
+#endif

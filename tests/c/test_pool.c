@@ -2,7 +2,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -82,20 +81,6 @@ TEST(the_pool_can_be_called_from_its_own_work) {
     fastopt_pool_destroy(pool);
 }
 
-static void check_signal_mask(void *arrived, int32_t index) {
-    meet(arrived, index);
-    sigset_t blocked;
-    pthread_sigmask(SIG_SETMASK, NULL, &blocked);
-    CHECK(sigismember(&blocked, SIGINT) == (index != 0));
-    CHECK(!sigismember(&blocked, SIGSEGV) && !sigismember(&blocked, SIGBUS));
-}
-
-TEST(the_pool_leaves_signals_to_the_host) {
-    fastopt_pool *pool = fastopt_pool_create();
-    run_on_two_threads(pool, check_signal_mask);
-    fastopt_pool_destroy(pool);
-}
-
 typedef struct {
     fastopt_param param;
     fastopt_pool *pool;
@@ -134,6 +119,23 @@ TEST(threads_may_share_a_pool_and_change_the_instruction_set) {
     fastopt_pool_destroy(pool);
 }
 
+#if !defined(_WIN32) /* which has neither signal masks nor fork */
+#include <sys/wait.h>
+
+static void check_signal_mask(void *arrived, int32_t index) {
+    meet(arrived, index);
+    sigset_t blocked;
+    pthread_sigmask(SIG_SETMASK, NULL, &blocked);
+    CHECK(sigismember(&blocked, SIGINT) == (index != 0));
+    CHECK(!sigismember(&blocked, SIGSEGV) && !sigismember(&blocked, SIGBUS));
+}
+
+TEST(the_pool_leaves_signals_to_the_host) {
+    fastopt_pool *pool = fastopt_pool_create();
+    run_on_two_threads(pool, check_signal_mask);
+    fastopt_pool_destroy(pool);
+}
+
 static void use_in_child(fastopt_pool *pool, bool run) {
     pid_t child = fork();
     if (child == 0) {
@@ -159,3 +161,4 @@ TEST(the_pool_survives_a_fork_even_during_a_call) {
     run_on_two_threads(pool, meet);
     fastopt_pool_destroy(pool);
 }
+#endif

@@ -3,18 +3,16 @@
 import errno
 import json
 import os
-import resource
-import signal
 import sys
 import threading
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import saved_files
 from commands import attempt
+from systems import needs_linux, needs_posix
 from table import BACKENDS, FORMATS, STATEFUL, VARIANTS, bits, each, normal, train
 
 import fastopt
@@ -143,13 +141,11 @@ def test_files_of_version_1_still_open(storage):
 
 
 KILLED = """
-import os, signal, sys, numpy as np, fastopt
-def die(*arguments):
-    os.kill(os.getpid(), signal.SIGKILL)
+import os, sys, numpy as np, fastopt
 opt = fastopt.Adam(np.ones(100_000))
 from fastopt.checkpoint import tensorfile
 pieces, real = iter(range(2)), tensorfile._bytes
-tensorfile._bytes = lambda piece: die() if next(pieces, None) is None else real(piece)
+tensorfile._bytes = lambda piece: os._exit(9) if next(pieces, None) is None else real(piece)
 opt.save(sys.argv[1])
 """
 
@@ -158,7 +154,7 @@ def test_a_killed_save_leaves_the_previous_file_and_its_remains_are_cleared_late
     opt = fastopt.Adam(normal(3))
     opt.save(path)
     previous = path.read_bytes()
-    assert python(KILLED, path).returncode == -signal.SIGKILL
+    assert python(KILLED, path).returncode == 9
     assert path.read_bytes() == previous
 
     (partial,) = set(path.parent.iterdir()) - {path}
@@ -169,7 +165,10 @@ def test_a_killed_save_leaves_the_previous_file_and_its_remains_are_cleared_late
     assert list(path.parent.iterdir()) == [path]
 
 
+@needs_posix
 def test_a_write_that_runs_out_of_room_leaves_the_previous_file_alone(path):
+    import resource
+
     fastopt.Adam(normal(3)).save(path)
     previous, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     opt = fastopt.Adam(normal(100_000))
@@ -193,6 +192,7 @@ def test_a_full_disk_that_shows_only_at_the_flush_does_too(path, monkeypatch):
     assert path.read_bytes() == b"previous" and list(path.parent.iterdir()) == [path]
 
 
+@needs_posix
 def test_saving_keeps_links_and_permissions(path):
     path.touch(0o600)
     link = path.with_name("latest")
@@ -203,14 +203,29 @@ def test_saving_keeps_links_and_permissions(path):
 
 def test_unusable_paths_are_named(tmp_path):
     opt = fastopt.Adam(normal(3))
-    os.mkfifo(tmp_path / "pipe")
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         opt.save(tmp_path / "absent" / "file")
-    for path in (tmp_path, tmp_path / "pipe"):
-        with pytest.raises(ValueError, match="not a regular file"):
-            opt.save(path)
+    with pytest.raises(ValueError, match="not a regular file"):
+        opt.save(tmp_path)
     with pytest.raises(FileNotFoundError, match="absent"):
         opt.load(tmp_path / "absent")
+
+
+@needs_posix
+def test_a_pipe_is_not_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(ValueError, match="not a regular file"):
+        fastopt.Adam(normal(3)).save(path)
+
+
+def test_a_file_that_was_refused_can_be_saved_over_while_the_error_is_handled(path):
+    fastopt.Adam(normal(3)).save(path)
+    opt = fastopt.Adam(normal(4))
+    with pytest.raises(ValueError, match="cannot be loaded here") as caught:
+        opt.load(path)
+    opt.save(path)
+    opt.load(path)
+    assert caught.value.__traceback__ is not None
 
 
 def test_a_reader_among_writers_always_gets_one_whole_file(path):
@@ -245,7 +260,7 @@ print(peak() - before)
 """
 
 
-@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's peak memory")
+@needs_linux
 @pytest.mark.parametrize("state_bytes", [2**28, pytest.param(2**30, marks=pytest.mark.slow)])
 def test_saving_and_loading_hold_no_second_copy(path, state_bytes):
     result = python(PEAK, path, state_bytes)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import mapped_sample
 import numpy as np
 import pytest
+from systems import needs_holes, needs_posix
 from table import FORMATS, STATEFUL, bfloat16, bits, each, each_backend, normal, train
 
 import fastopt
@@ -225,7 +226,7 @@ def test_any_name_is_a_file_of_its_own_inside_the_folder(tmp_path):
     assert len({x.name.lower() for x in (tmp_path / "state").glob("*.npy")}) == 3 * len(names) + 1
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts descriptors")
+@needs_posix
 def test_mapped_files_keep_no_descriptor_open(tmp_path):
     before = len(os.listdir("/dev/fd"))
     opt = fastopt.Adam([np.zeros(1) for _ in range(20)], allocate=fastopt.mapped(tmp_path))
@@ -244,6 +245,7 @@ FILLING = {
 
 
 @pytest.mark.parametrize("name", FILLING)
+@needs_holes
 def test_a_full_disk_is_an_error_that_changes_nothing(name, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "LARGE", 2**16)
     opt = adam(tmp_path, (1000, 40), steps=int(name == "growth"))

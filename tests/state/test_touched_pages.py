@@ -1,15 +1,15 @@
 """State takes memory only for the rows that were touched."""
 
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from systems import needs_linux
 
 import fastopt
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
+pytestmark = needs_linux
 
 
 def private_megabytes():

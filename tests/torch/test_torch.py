@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from systems import needs_linux
 from table import FORMATS, VARIANTS, each, each_backend
 from torch.optim import lr_scheduler
 from torch_cases import (
@@ -309,13 +310,13 @@ def test_threads_that_share_an_optimizer_take_turns():
 
 
 THREADS_AND_FORK = """
-import os, signal, torch
+import os, signal, psutil, torch
 before = torch.get_num_threads(), torch.get_default_dtype()
 import fastopt.torch
 assert before == (torch.get_num_threads(), torch.get_default_dtype())
 
 def count():
-    return len(os.listdir("/proc/self/task"))
+    return psutil.Process().num_threads()
 
 weights = torch.zeros(1 << 20)
 weights.grad = torch.ones_like(weights)
@@ -335,6 +336,7 @@ assert os.wait()[1] == 0
 """
 
 
+@needs_linux
 def test_steps_borrow_torchs_threads_and_survive_a_fork():
     assert openmp.runtime is not None
     environment = {**os.environ, "FASTOPT_NUM_THREADS": "4"}

@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from systems import needs_numba_cuda
 
 FILES = sorted(Path(__file__).parent.glob("test_device_*.py"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+@needs_numba_cuda
 def test_passes_in_the_simulator(path):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", path]
     environment = {**os.environ, "NUMBA_ENABLE_CUDASIM": "1"}

@@ -149,7 +149,7 @@ class OffsetDLPack:
         self.__dlpack_device__ = array.__dlpack_device__
 
     def __dlpack__(self, stream, **options):
-        from fastopt.backends.cuda.device.dlpack import _contents
+        from fastopt.arrays.dlpack import _contents
 
         if options and not self.versioned:
             raise TypeError("unexpected keyword argument")

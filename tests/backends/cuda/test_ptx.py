@@ -7,10 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from own_rules import OWN_RULES
+from systems import needs_numba_cuda
 from table import FLOATS, FORMATS, PLAIN, STATEFUL, VARIANTS, bfloat16, each
 
 from fastopt.backends.spans import Group, Span
 from fastopt.errors import BackendUnavailableError
+
+pytestmark = needs_numba_cuda
 
 CAPABILITY, THREADS = (9, 0), 256
 

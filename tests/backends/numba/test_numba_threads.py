@@ -4,15 +4,16 @@ import sys
 
 import pytest
 from commands import run
+from systems import needs_fork, needs_posix
 
 PRELUDE = """
 import sys
 if sys.argv[1] == "without C":
     sys.modules["fastopt._fastopt_c"] = sys.modules["fastopt._glue"] = None
-import hashlib, os, signal, threading, time, numba, numpy as np, fastopt
+import hashlib, os, signal, threading, time, numba, numpy as np, psutil, threadpoolctl, fastopt
 
 def threads():
-    return len(os.listdir("/proc/self/task"))
+    return psutil.Process().num_threads()
 
 weights, grad = np.zeros((2, 1_000_003), np.float32)
 grad += 1
@@ -33,6 +34,7 @@ print([opt.step(grad).grad_norm for _ in range(3)], hashlib.sha256(weights).hexd
     assert output_of(code) == output_of(code, threads=1) == output_of(code, "with C")
 
 
+@pytest.mark.c_library
 def test_it_shares_the_c_backends_pool():
     code = """
 fastopt.SGD(weights, backend="numba", threads=1).step(grad)  # Numba may load a threaded BLAS
@@ -69,6 +71,7 @@ print(weights.min(), weights.max())
     assert output_of(code).split() == ["True", "0", "-200.0", "-200.0"]
 
 
+@needs_fork
 def test_without_c_a_forked_child_can_step():
     code = """
 opt.step(grad)
@@ -82,13 +85,21 @@ print(weights.min(), weights.max())
     assert output_of(code) == "-2.0 -2.0"
 
 
+def test_without_c_threadpoolctl_still_finds_the_limit():
+    code = """
+with threadpoolctl.threadpool_limits(2, "fastopt"):
+    print([x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "fastopt"])
+"""
+    assert output_of(code) == "[2]"
+
+
 def test_without_c_ctrl_c_arrives_between_whole_steps():
     code = """
 opt.step(grad)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for delay in np.linspace(1e-4, 5e-3, 20):
     try:
-        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
         while True:
             opt.step(grad)
     except KeyboardInterrupt:
@@ -97,6 +108,7 @@ for delay in np.linspace(1e-4, 5e-3, 20):
     assert output_of(code).split() == ["True"] * 20
 
 
+@needs_posix
 def test_without_c_a_step_goes_on_when_no_thread_can_start():
     code = """
 opt.step(grad)

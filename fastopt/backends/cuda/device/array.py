@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fastopt.arrays import dlpack
 from fastopt.arrays.memory import array_at
 from fastopt.formats.dtypes import BFLOAT16
 
-from . import dlpack
 from .driver import DEFAULT_STREAM
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastopt.arrays import dlpack
 from fastopt.formats.dtypes import BFLOAT16
 
-from . import dlpack
 from .array import DeviceArray, footprint_at
 from .driver import DEFAULT_STREAM
 from .memory import DRIVER, memory_on

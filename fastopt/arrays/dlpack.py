@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fastopt.arrays.memory import array_at
 from fastopt.formats.dtypes import BFLOAT16
 
+from .memory import array_at
+
 CUDA = 2  # the type of device
+_HOST = (
+    1,
+    3,
+    11,
+)  # ordinary memory, and CUDA's and ROCm's pinned memory
 _KINDS, _BFLOAT = "iuf", 4  # NumPy's kinds by DLPack's code, and the code that NumPy lacks
 _READ_ONLY = 1
 
@@ -55,7 +61,7 @@ def _contents(capsule: Any) -> tuple[_Tensor, bool]:
     return managed.tensor, bool(managed.flags & _READ_ONLY)
 
 
-def capsule_from(source: Any, stream: int) -> Any:
+def capsule_from(source: Any, stream: int | None) -> Any:
     """It holds the memory for as long as it lives, and `stream` follows the owner's work."""
     try:
         return source.__dlpack__(stream=stream, max_version=(1, 0))
@@ -64,7 +70,7 @@ def capsule_from(source: Any, stream: int) -> Any:
 
 
 def read(capsule: Any) -> tuple[tuple[Any, ...], int]:
-    """The arguments of `footprint_at` for a capsule's array, and the number of its device."""
+    """The arguments of `array_at` for a capsule's array, and the number of its device."""
     x, readonly = _contents(capsule)
     if x.lanes != 1 or x.bits < 8 or not (x.code < len(_KINDS) or x.code == _BFLOAT):
         raise ValueError(f"its elements are not real numbers, but of DLPack's type {x.code}")
@@ -72,6 +78,14 @@ def read(capsule: Any) -> tuple[tuple[Any, ...], int]:
     strides = [x.strides[i] * dtype.itemsize for i in range(x.ndim)] if x.strides else None
     shape = [x.shape[i] for i in range(x.ndim)]
     return (x.data + x.byte_offset, shape, strides, dtype, readonly), x.device_id
+
+
+def host_view(source: Any) -> np.ndarray:
+    """NumPy's own reader lacks bfloat16, and takes every capsule from before 1.0 as read-only."""
+    capsule = capsule_from(source, None)
+    if (device := _contents(capsule)[0].device_type) not in _HOST:
+        raise ValueError(f"it is not in the host's memory, but on DLPack's device type {device}")
+    return array_at(*read(capsule)[0], owner=capsule)
 
 
 def capsule_of(footprint: np.ndarray, ordinal: int, owner: Any, max_version: Any) -> Any:

@@ -1,0 +1,138 @@
+# Checks other systems and other versions from Linux on x86-64. The main Makefile calls this, with
+# the tools of the extra `test-platforms` on PATH. .ci/run names the Debian packages that it needs,
+# and micromamba fetches the Pythons.
+
+ROOT := $(abspath ../..)
+BUILD := $(ROOT)/build/platforms
+INPUTS := $(addprefix $(ROOT)/,$(shell git -C $(ROOT) ls-files --cached --others --exclude-standard))
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DELETE_ON_ERROR:
+.ONESHELL:
+.PHONY: wheel floors newest free-threaded windows-numba windows-c windows-bits macos workflow
+
+unexport PYTHONPATH FASTOPT_BACKEND
+CONDA := micromamba create --quiet --yes --channel conda-forge --prefix
+INSTALL := uv pip install --quiet --only-binary :all:
+DEPENDENCIES := --requirements $(ROOT)/pyproject.toml --extra test-core
+
+# A copy of the sources for one build, so that no build finds another's objects.
+copy_sources = rm -rf $1 && mkdir -p $1 && tar --extract --file $(BUILD)/sources.tar --directory $1
+
+# `fastopt check` and the core tests, by the Python $1. With the package's sources taken out of the
+# copy $2, only the installed package can be imported.
+define test_installed
+rm -rf $2/fastopt && cd $2
+$1 -m fastopt info
+$1 -m fastopt check $(CHECK)
+$1 -m pytest --quiet --numprocesses=2 --dist=loadfile -m "not slow and not torch$(ALSO_NOT:%= and not %)" \
+    @tests/platforms/core.txt
+endef
+
+$(BUILD)/sources.tar: $(wildcard $(INPUTS))
+	mkdir -p $(BUILD)
+	@tar --create --file $@ --directory $(ROOT) $(^:$(ROOT)/%=%)
+
+# Linux. One wheel is built with the oldest tools, and runs on the oldest and the newest Python.
+
+$(BUILD)/floors/ready: $(ROOT)/pyproject.toml
+	rm -rf $(@D) && $(CONDA) $(@D) python=3.11
+	python floors.py plot > $(@D)/floors.txt
+	$(INSTALL) --python $(@D) $(DEPENDENCIES) --requirements $(@D)/floors.txt
+	touch $@
+
+$(BUILD)/linux/ready: $(BUILD)/sources.tar $(BUILD)/floors/ready
+	$(call copy_sources,$(@D)) && cd $(@D)
+	$(BUILD)/floors/bin/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir raw .
+	auditwheel repair --wheel-dir dist raw/*.whl
+	touch $@
+
+wheel: $(BUILD)/linux/ready
+	abi3audit --strict --summary $(BUILD)/linux/dist/*.whl
+
+$(BUILD)/newest/ready: $(ROOT)/pyproject.toml
+	rm -rf $(@D) && $(CONDA) $(@D) python
+	$(INSTALL) --python $(@D) $(DEPENDENCIES) --extra plot
+	touch $@
+
+floors newest: %: $(BUILD)/%/ready $(BUILD)/linux/ready
+	$(INSTALL) --python $(BUILD)/$@ --reinstall --no-deps $(BUILD)/linux/dist/*.whl
+	$(call copy_sources,$(BUILD)/$@/sources)
+	$(call test_installed,$(BUILD)/$@/bin/python,$(BUILD)/$@/sources)
+
+$(BUILD)/free-threaded/ready: $(ROOT)/pyproject.toml
+	rm -rf $(@D) && $(CONDA) $(@D) python-freethreading
+	$(INSTALL) --python $(@D) $(DEPENDENCIES)
+	touch $@
+
+free-threaded: $(BUILD)/free-threaded/ready $(BUILD)/sources.tar
+	$(call copy_sources,$(<D)/sources)
+	uv pip install --quiet --python $(<D) --reinstall --no-deps $(<D)/sources
+	$(call test_installed,$(<D)/bin/python,$(<D)/sources)
+
+# Windows. Its own Python builds and tests the package under Wine, with Linux's MinGW as compiler.
+
+export WINEPREFIX := $(BUILD)/wine/prefix
+export WINEDEBUG := -all
+export WINEDLLOVERRIDES := ucrtbase=n,b;mscoree,mshtml,winedbg.exe=d
+export WINEPATH := Z:$(BUILD)/wine/python/Library/bin
+WINDOWS_PYTHON := $(CURDIR)/piped wine $(BUILD)/wine/python/python.exe
+WINDOWS_PIP := $(WINDOWS_PYTHON) -m pip --quiet --isolated --disable-pip-version-check
+ON_LINUX := Z:$(BUILD)/wine/python/python.exe Z:$(CURDIR)/on_linux.py
+
+# Later Pythons call functions that Wine 8 lacks.
+$(BUILD)/wine/ready: $(ROOT)/pyproject.toml
+	rm -rf $(@D) && $(CONDA) $(@D)/python --platform win-64 python=3.11
+	rm -r $(@D)/python/lib  # pip, which micromamba puts where Linux would look
+	$(INSTALL) --target $(@D)/python/Lib/site-packages --python-platform windows \
+	    --python-version 3.11 $(DEPENDENCIES) pip setuptools
+	x86_64-w64-mingw32-gcc -shared bcryptprimitives.c -o $(@D)/python/bcryptprimitives.dll
+	wine winecfg -v win10
+	touch $@
+
+$(BUILD)/windows-c/ready: export CC := $(ON_LINUX) x86_64-w64-mingw32-gcc
+$(BUILD)/windows-c/ready: export AR := $(ON_LINUX) x86_64-w64-mingw32-ar
+$(BUILD)/windows-%/ready: $(BUILD)/sources.tar $(BUILD)/wine/ready
+	$(call copy_sources,$(@D)) && cd $(@D)
+	$(WINDOWS_PIP) wheel --no-index --no-build-isolation --no-deps --wheel-dir dist .
+	touch $@
+
+windows-numba: export FASTOPT_TEST_BACKENDS := numba
+windows-numba: ALSO_NOT := c_library
+windows-c: export FASTOPT_TEST_BACKENDS := c
+windows-c: CHECK := --backend c
+windows-numba windows-c: %: $(BUILD)/%/ready
+	cd $(<D) && $(WINDOWS_PIP) install --no-warn-script-location --no-index --force-reinstall \
+	    --no-deps dist/*.whl
+	$(call test_installed,$(WINDOWS_PYTHON),$(<D))
+
+# The wheel's library and clang's, against Linux's. Then the DLL, as CMake makes it.
+windows-bits: $(BUILD)/windows-c/ready
+	python -m zipfile --extract $(<D)/dist/*.whl $(<D)/unpacked
+	abi3audit --strict $(<D)/dist/*.whl
+	x86_64-w64-mingw32-objdump -p $(<D)/unpacked/fastopt/*.pyd | grep -o 'python.*dll' | sort -u \
+	    | diff - <(echo python3.dll)
+	$(MAKE) -C ../c -j$$(nproc) digests CONFIGS="gcc gcc-windows clang-windows" \
+	    gcc-windows.library=$(<D)/unpacked/fastopt/lib/libfastopt.a
+
+# macOS, with zig's clang and its copy of Apple's headers. Nothing is run.
+
+macos: macos-aarch64 macos-x86_64
+macos-aarch64: SUBDIR := osx-arm64
+macos-x86_64: SUBDIR := osx-64
+macos-%: ZIG_CC = python -m ziglang cc -target $*-macos.11.0
+macos-%: $(BUILD)/sources.tar $(BUILD)/floors/ready
+	$(call copy_sources,$(BUILD)/$@) && cd $(BUILD)/$@
+	$(CONDA) $$PWD/python --platform $(SUBDIR) --no-deps python=3.11
+	CC="$(ZIG_CC)" LDSHARED="$(ZIG_CC) -shared -undefined dynamic_lookup" AR="python -m ziglang ar" \
+	    CFLAGS="-Werror -Ipython/include/python3.11" LDFLAGS= \
+	    $(BUILD)/floors/bin/python setup.py --quiet build_ext --inplace
+	$(ZIG_CC) examples/train.c -Ifastopt/include fastopt/lib/libfastopt.a -o train
+	llvm-objdump --macho --private-header train fastopt/*.so
+
+workflow:
+	rm -rf $(BUILD)/$@ && $(CONDA) $(BUILD)/$@ actionlint
+	cd $(ROOT) && $(BUILD)/$@/bin/actionlint .github/workflows/*.yml
+	for platform in linux macos windows; do
+	    cibuildwheel --platform $$platform --print-build-identifiers
+	done
