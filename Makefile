@@ -3,9 +3,13 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TOOLS := build/platforms/tools
 BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+PLATFORM_TESTS := $(addprefix test-,wheel floors newest free-threaded windows macos workflow)
+
+.PHONY: $(PLATFORM_TESTS) test-platforms
 .PHONY: demo test test-slow test-c lint stubs bench gpu clean
 
 demo: $(VENV)/installed-plot
@@ -20,6 +24,15 @@ test-slow: $(VENV)/installed-deepspeed
 # Also needs clang, qemu-user and an AArch64 cross compiler: .ci/run names the Debian packages.
 test-c: $(VENV)/installed-test
 	$(MAKE) -C tests/c -j$(shell getconf _NPROCESSORS_ONLN) PYTHON=$(CURDIR)/$(BIN)/python
+
+# Other systems and versions: docs/platforms.md says what each checks, and what they need.
+test-platforms $(PLATFORM_TESTS): test-%: $(TOOLS)/ready
+	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(MAKE) --output-sync=target -C tests/platforms $*
+
+$(TOOLS)/ready: tests/platforms/tools.txt
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -1,5 +1,5 @@
 # Checks other systems and other versions from Linux on x86-64. The main Makefile calls this, with
-# the tools of the extra `test-platforms` on PATH. .ci/run names the Debian packages that it needs,
+# the programs of tools.txt on PATH. .ci/run names the Debian packages that it needs,
 # and micromamba fetches the Pythons.
 
 ROOT := $(abspath ../..)
@@ -9,7 +9,10 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DELETE_ON_ERROR:
 .ONESHELL:
-.PHONY: wheel floors newest free-threaded windows-numba windows-c windows-bits macos workflow
+.PHONY: platforms wheel floors newest free-threaded windows windows-numba windows-c windows-bits
+.PHONY: macos workflow
+
+platforms: windows floors newest free-threaded macos wheel workflow
 
 unexport PYTHONPATH FASTOPT_BACKEND
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix
@@ -25,7 +28,7 @@ define test_installed
 rm -rf $2/fastopt && cd $2
 $1 -m fastopt info
 $1 -m fastopt check $(CHECK)
-$1 -m pytest --quiet --numprocesses=2 --dist=loadfile -m "not slow and not torch$(ALSO_NOT:%= and not %)" \
+$1 -m pytest --quiet -m "not slow and not torch$(ALSO_NOT:%= and not %)" \
     @tests/platforms/core.txt
 endef
 
@@ -37,7 +40,7 @@ $(BUILD)/sources.tar: $(wildcard $(INPUTS))
 
 $(BUILD)/floors/ready: $(ROOT)/pyproject.toml
 	rm -rf $(@D) && $(CONDA) $(@D) python=3.11
-	python floors.py plot > $(@D)/floors.txt
+	python floors.py > $(@D)/floors.txt
 	$(INSTALL) --python $(@D) $(DEPENDENCIES) --requirements $(@D)/floors.txt
 	touch $@
 
@@ -52,7 +55,7 @@ wheel: $(BUILD)/linux/ready
 
 $(BUILD)/newest/ready: $(ROOT)/pyproject.toml
 	rm -rf $(@D) && $(CONDA) $(@D) python
-	$(INSTALL) --python $(@D) $(DEPENDENCIES) --extra plot
+	$(INSTALL) --python $(@D) $(DEPENDENCIES)
 	touch $@
 
 floors newest: %: $(BUILD)/%/ready $(BUILD)/linux/ready
@@ -77,15 +80,15 @@ export WINEDEBUG := -all
 export WINEDLLOVERRIDES := ucrtbase=n,b;mscoree,mshtml,winedbg.exe=d
 export WINEPATH := Z:$(BUILD)/wine/python/Library/bin
 WINDOWS_PYTHON := $(CURDIR)/piped wine $(BUILD)/wine/python/python.exe
-WINDOWS_PIP := $(WINDOWS_PYTHON) -m pip --quiet --isolated --disable-pip-version-check
+WINDOWS_INSTALL := $(INSTALL) --python-platform windows --python-version 3.11 \
+                   --target $(BUILD)/wine/python/Lib/site-packages
 ON_LINUX := Z:$(BUILD)/wine/python/python.exe Z:$(CURDIR)/on_linux.py
 
 # Later Pythons call functions that Wine 8 lacks.
 $(BUILD)/wine/ready: $(ROOT)/pyproject.toml
 	rm -rf $(@D) && $(CONDA) $(@D)/python --platform win-64 python=3.11
 	rm -r $(@D)/python/lib  # pip, which micromamba puts where Linux would look
-	$(INSTALL) --target $(@D)/python/Lib/site-packages --python-platform windows \
-	    --python-version 3.11 $(DEPENDENCIES) pip setuptools
+	$(WINDOWS_INSTALL) $(DEPENDENCIES) pip setuptools
 	x86_64-w64-mingw32-gcc -shared bcryptprimitives.c -o $(@D)/python/bcryptprimitives.dll
 	wine winecfg -v win10
 	touch $@
@@ -94,16 +97,18 @@ $(BUILD)/windows-c/ready: export CC := $(ON_LINUX) x86_64-w64-mingw32-gcc
 $(BUILD)/windows-c/ready: export AR := $(ON_LINUX) x86_64-w64-mingw32-ar
 $(BUILD)/windows-%/ready: $(BUILD)/sources.tar $(BUILD)/wine/ready
 	$(call copy_sources,$(@D)) && cd $(@D)
-	$(WINDOWS_PIP) wheel --no-index --no-build-isolation --no-deps --wheel-dir dist .
+	$(WINDOWS_PYTHON) -m pip wheel --verbose --no-index --no-build-isolation --no-deps -w dist . > log
+	grep --before-context=3 "was not built" log || true
 	touch $@
+
+windows: windows-numba windows-c windows-bits
 
 windows-numba: export FASTOPT_TEST_BACKENDS := numba
 windows-numba: ALSO_NOT := c_library
 windows-c: export FASTOPT_TEST_BACKENDS := c
 windows-c: CHECK := --backend c
 windows-numba windows-c: %: $(BUILD)/%/ready
-	cd $(<D) && $(WINDOWS_PIP) install --no-warn-script-location --no-index --force-reinstall \
-	    --no-deps dist/*.whl
+	$(WINDOWS_INSTALL) --reinstall --no-deps $(<D)/dist/*.whl
 	$(call test_installed,$(WINDOWS_PYTHON),$(<D))
 
 # The wheel's library and clang's, against Linux's. Then the DLL, as CMake makes it.
@@ -118,8 +123,13 @@ windows-bits: $(BUILD)/windows-c/ready
 # macOS, with zig's clang and its copy of Apple's headers. Nothing is run.
 
 macos: macos-aarch64 macos-x86_64
+	MACOSX_DEPLOYMENT_TARGET=14.0 uv pip compile --quiet $(ROOT)/pyproject.toml --extra test \
+	    --python-platform aarch64-apple-darwin --only-binary :all: > /dev/null
+
 macos-aarch64: SUBDIR := osx-arm64
+macos-aarch64: MACHINE := ARM64
 macos-x86_64: SUBDIR := osx-64
+macos-x86_64: MACHINE := X86_64
 macos-%: ZIG_CC = python -m ziglang cc -target $*-macos.11.0
 macos-%: $(BUILD)/sources.tar $(BUILD)/floors/ready
 	$(call copy_sources,$(BUILD)/$@) && cd $(BUILD)/$@
@@ -128,7 +138,8 @@ macos-%: $(BUILD)/sources.tar $(BUILD)/floors/ready
 	    CFLAGS="-Werror -Ipython/include/python3.11" LDFLAGS= \
 	    $(BUILD)/floors/bin/python setup.py --quiet build_ext --inplace
 	$(ZIG_CC) examples/train.c -Ifastopt/include fastopt/lib/libfastopt.a -o train
-	llvm-objdump --macho --private-header train fastopt/*.so
+	llvm-nm --undefined-only --just-symbol-name fastopt/_fastopt_c*.so | { ! grep -E 'fastopt|cpu'; }
+	llvm-objdump --macho --private-header train fastopt/*.so | grep -c $(MACHINE) | diff - <(echo 3)
 
 workflow:
 	rm -rf $(BUILD)/$@ && $(CONDA) $(BUILD)/$@ actionlint

@@ -1,4 +1,4 @@
-"""Prints the requirements of a build, of the package and of some extras, pinned to their floors."""
+"""Prints the requirements of a build and of the package, pinned to their floors."""
 
 import sys
 import tomllib
@@ -7,8 +7,6 @@ from pathlib import Path
 if __name__ == "__main__":
     declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
     requirements = declared["build-system"]["requires"] + declared["project"]["dependencies"]
-    for extra in sys.argv[1:]:
-        requirements += declared["project"]["optional-dependencies"][extra]
     if unbounded := [x for x in requirements if ">=" not in x]:
         sys.exit(f"these have no floor: {unbounded}")
     print(*(x.replace(">=", "==") for x in requirements), sep="\n")
