@@ -6,7 +6,6 @@ import shlex
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from glob import glob
 from pathlib import Path
 
 import cffi
@@ -16,7 +15,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 HEADER = Path("csrc/fastopt.h")
-SOURCES = sorted({*glob("csrc/**/*.c", recursive=True)} - {*glob("csrc/python/*.c")})
+SOURCES = sorted(str(x) for x in Path("csrc").rglob("*.c") if x.parent.name != "python")
 FLAGS = [*Path("csrc/flags.txt").read_text().split(), "-g0", "-pthread"]
 IS_ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free threading has no stable ABI
 ABI = {

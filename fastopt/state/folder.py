@@ -74,8 +74,8 @@ def _view(path: Path, start: int, shape: Shape, dtype: np.dtype, reserve: bool) 
 
 
 def _remove(path: Path) -> None:
-    with suppress(OSError):  # Windows refuses while it is mapped; a later change tries again
-        path.unlink()
+    with suppress(OSError):  # it may be absent or held open; a later change tries again
+        portable.remove_mapped(path)
 
 
 class Folder:
@@ -210,7 +210,7 @@ class Folder:
                     break
         # Headers differ in length, so that the arrays of one loop do not compete for cache sets.
         start = 2048 + 64 * (zlib.crc32(key.encode(errors="surrogatepass")) % 32)
-        self._on_failure(path.unlink)
+        self._on_failure(partial(_remove, path))
         with path.open("xb") as file:
             file.write(_header(shape, dtype, start))
         portable.zero_from(path, start, start + _size(shape, dtype))

@@ -36,8 +36,7 @@ class MappedFile:
 
     def __init__(self, path: Path, size: int) -> None:
         self._path, self._size, self._is_reserved = path, size, False
-        with path.open("r+b") as file:
-            start = portable.map_file(file, size, owner=self)
+        start = portable.map_file(path, size, owner=self)
         interface = {"version": 3, "data": (start, False), "shape": (size,), "typestr": "|u1"}
         self.__array_interface__ = interface
 

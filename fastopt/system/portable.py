@@ -26,6 +26,7 @@ class Advice(IntEnum):
 
 
 if sys.platform == "win32":
+    import _winapi
     import msvcrt
 
     LINKER_FLAGS: list[str] = []
@@ -67,9 +68,18 @@ if sys.platform == "win32":
     def bytes_on_disk(path: Path) -> int:
         return path.stat().st_size
 
-    def map_file(file: BinaryIO, size: int, owner: Any) -> int:
-        owner.mapping = mmap.mmap(file.fileno(), size)
+    def map_file(path: Path, size: int, owner: Any) -> int:
+        """Python's own `open` would not let anyone remove the file meanwhile."""
+        access, share_all = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE, 7
+        handle = _winapi.CreateFile(str(path), access, share_all, 0, _winapi.OPEN_EXISTING, 0, 0)
+        with open(msvcrt.open_osfhandle(handle, os.O_NOINHERIT), "r+b") as file:
+            owner.mapping = mmap.mmap(file.fileno(), size)
         return ctypes.addressof(ctypes.c_char.from_buffer(owner.mapping))
+
+    def remove_mapped(path: Path) -> None:
+        """Windows deletes it only after the last mapping, so it first gives up its name."""
+        doomed = path.rename(path.with_name(f".{os.urandom(8).hex()}.removed"))
+        os.close(os.open(doomed, os.O_RDONLY | os.O_TEMPORARY))
 
 else:
     import fcntl
@@ -122,15 +132,20 @@ else:
         found = path.stat()
         return min(found.st_size, 512 * found.st_blocks)
 
-    def map_file(file: BinaryIO, size: int, owner: Any) -> int:
+    def map_file(path: Path, size: int, owner: Any) -> int:
         """The address of a shared mapping that lasts as long as `owner`. Python's own would keep a
         descriptor open, and a process may get only 256."""
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        start = _libc.mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), 0)
+        with path.open("r+b") as file:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            start = _libc.mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), 0)
         if start == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
         weakref.finalize(owner, _libc.munmap, start, size).atexit = False
         return start
+
+    def remove_mapped(path: Path) -> None:
+        """Remove a file that may still be mapped."""
+        path.unlink()
 
 
 if sys.platform == "linux":

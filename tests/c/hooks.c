@@ -36,7 +36,8 @@ static uintptr_t start_thread(void *security, unsigned stack, unsigned (*start)(
     return __real___imp__beginthreadex(security, stack, start, argument, flags, id);
 }
 starter *__wrap___imp__beginthreadex = start_thread;
-#else
+#endif
+
 int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
                           void *(*start)(void *), void *argument) {
@@ -44,4 +45,3 @@ int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
     threads_started++;
     return __real_pthread_create(thread, attributes, start, argument);
 }
-#endif

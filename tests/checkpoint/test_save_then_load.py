@@ -85,7 +85,7 @@ def test_any_accepted_run_is_saved_whole_or_not_at_all(tmp_path_factory, names, 
     path.write_bytes(b"earlier")
     rule = data.draw(st.sampled_from(list(STATEFUL.values())))
     dtype, _, options = data.draw(st.sampled_from(list(FORMATS.values())))
-    backend = data.draw(st.sampled_from([x for x in BACKENDS if x != "numba"]))  # it would compile
+    backend = data.draw(st.sampled_from(sorted({"numpy", *BACKENDS} - {"numba"})))  # it compiles
     options = {**options, "backend": backend, "seed": data.draw(st.sampled_from([0, 2**32 - 1]))}
 
     def build(fill, storages=None):

@@ -101,7 +101,9 @@ $(BUILD)/windows-%/ready: $(BUILD)/sources.tar $(BUILD)/wine/ready
 	grep --before-context=3 "was not built" log || true
 	touch $@
 
-windows: windows-numba windows-c windows-bits
+# The two wheels take turns in one Python.
+windows: windows-numba windows-bits
+	$(MAKE) windows-c
 
 windows-numba: export FASTOPT_TEST_BACKENDS := numba
 windows-numba: ALSO_NOT := c_library

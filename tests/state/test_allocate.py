@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import json
 import os
 import shutil
@@ -41,6 +42,7 @@ def no_flush(monkeypatch):
 
 
 def files_in(path):
+    gc.collect()  # on Windows a removed file lasts as long as its mappings
     return {x.name: x.read_bytes() for x in path.iterdir()}
 
 
@@ -133,6 +135,15 @@ def test_replace_moves_allocated_state(allocate, name, storage, count, rows):
         each_one.step(normal((count, 40), seed=7))
     later = fastopt.Optimizer(opt.params, rule, allocate=allocate, **storage[2], **options)
     assert bits(opt) == bits(later) == bits(plain)
+
+
+def test_rewritten_files_leave_nothing_behind(tmp_path):
+    opt = adam(tmp_path)
+    count = len(files_in(tmp_path))
+    for _ in range(3):
+        opt.replace(0, normal(SHAPE), [4, 3, 2, 1, 0])
+        opt.step(normal(SHAPE))
+        assert len(files_in(tmp_path)) == count
 
 
 def test_each_worker_may_grow_the_same_table(tmp_path):
