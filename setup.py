@@ -26,6 +26,8 @@ ABI = {
 native = Extension(
     "fastopt._fastopt_c", ["csrc/python/openmp.c"], ["csrc/python"], libraries=["m"], **ABI
 )
+# cffi's code counts on Python.h for two headers that the stable ABI no longer includes.
+native.extra_compile_args = [f"-include{name}.h" for name in ("Python", "stdlib", "string")]
 glue = Extension("fastopt._glue", ["csrc/python/glue.c"], [numpy.get_include()], **ABI)
 
 

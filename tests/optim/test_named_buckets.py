@@ -34,6 +34,7 @@ def test_buckets_by_name_or_by_branch_make_one_whole_step(backend, name):
     np.testing.assert_equal(opt.state_dict(), whole.state_dict())
 
 
+@pytest.mark.c_library
 def test_a_bucket_is_validated_once_and_without_the_others(monkeypatch):
     sizes, validate = [], dispatcher.ValidatedCall
     monkeypatch.setattr(

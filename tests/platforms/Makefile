@@ -68,6 +68,7 @@ $(BUILD)/free-threaded/ready: $(ROOT)/pyproject.toml
 	$(INSTALL) --python $(@D) $(DEPENDENCIES)
 	touch $@
 
+free-threaded: CHECK := --backend c
 free-threaded: $(BUILD)/free-threaded/ready $(BUILD)/sources.tar
 	$(call copy_sources,$(<D)/sources)
 	uv pip install --quiet --python $(<D) --reinstall --no-deps $(<D)/sources
