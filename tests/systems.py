@@ -12,8 +12,6 @@ def _except_on(*platforms: str, reason: str) -> pytest.MarkDecorator:
 needs_fork = _except_on("win32", reason="Windows has no fork")
 needs_posix = _except_on("win32", reason="uses POSIX's signals, limits or kinds of file")
 needs_holes = _except_on("win32", reason="on Windows a mapped file takes all of its room at once")
-needs_linux = _except_on(
-    "win32", "darwin", reason="relies on how Linux counts memory, or libgomp"
-)
+needs_linux = _except_on("win32", "darwin", reason="relies on how Linux counts memory, or libgomp")
 needs_elf = _except_on("win32", "darwin", reason="uses GNU's linker or its tools")
 needs_numba_cuda = _except_on("darwin", reason="macOS has no CUDA packages")

@@ -85,7 +85,8 @@ def host_view(source: Any) -> np.ndarray:
     capsule = capsule_from(source, None)
     if (device := _contents(capsule)[0].device_type) not in _HOST:
         raise ValueError(f"it is not in the host's memory, but on DLPack's device type {device}")
-    return array_at(*read(capsule)[0], owner=capsule)
+    (start, shape, strides, dtype, readonly), _ = read(capsule)
+    return array_at(start, shape, strides, dtype, readonly, owner=capsule)
 
 
 def capsule_of(footprint: np.ndarray, ordinal: int, owner: Any, max_version: Any) -> Any:

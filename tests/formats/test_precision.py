@@ -101,6 +101,7 @@ def test_rounding_depends_on_the_seed_alone(backend):
     ("storage", "per_weight"),
     [("int8-state", 2.1), ("bfloat16-state", 4), ("bfloat16", 10), ("compact", 2.1)],
 )
+@pytest.mark.c_library
 def test_adams_memory(storage, per_weight):
     size, (weight_dtype, grad_dtype, options) = 2**20, FORMATS[storage]
     opt, grad = (

@@ -68,11 +68,14 @@ $(BUILD)/free-threaded/ready: $(ROOT)/pyproject.toml
 	$(INSTALL) --python $(@D) $(DEPENDENCIES)
 	touch $@
 
+# Numba takes minutes to compile every kernel, so here it gets only the tests of threads.
+free-threaded: export FASTOPT_TEST_BACKENDS := c
 free-threaded: CHECK := --backend c
 free-threaded: $(BUILD)/free-threaded/ready $(BUILD)/sources.tar
 	$(call copy_sources,$(<D)/sources)
 	uv pip install --quiet --python $(<D) --reinstall --no-deps $(<D)/sources
 	$(call test_installed,$(<D)/bin/python,$(<D)/sources)
+	FASTOPT_TEST_BACKENDS=numba $(<D)/bin/python -m pytest --quiet tests/optim/test_python_threads.py
 
 # Windows. Its own Python builds and tests the package under Wine, with Linux's MinGW as compiler.
 
@@ -114,7 +117,7 @@ windows-numba windows-c: %: $(BUILD)/%/ready
 	$(WINDOWS_INSTALL) --reinstall --no-deps $(<D)/dist/*.whl
 	$(call test_installed,$(WINDOWS_PYTHON),$(<D))
 
-# The wheel's library and clang's, against Linux's. Then the DLL, as CMake makes it.
+# The wheel's library and clang's, against Linux's.
 windows-bits: $(BUILD)/windows-c/ready
 	python -m zipfile --extract $(<D)/dist/*.whl $(<D)/unpacked
 	abi3audit --strict $(<D)/dist/*.whl
@@ -137,8 +140,9 @@ macos-%: ZIG_CC = python -m ziglang cc -target $*-macos.11.0
 macos-%: $(BUILD)/sources.tar $(BUILD)/floors/ready
 	$(call copy_sources,$(BUILD)/$@) && cd $(BUILD)/$@
 	$(CONDA) $$PWD/python --platform $(SUBDIR) --no-deps python=3.11
+	$(INSTALL) --target python --python-platform $*-apple-darwin --python-version 3.11 numpy
 	CC="$(ZIG_CC)" LDSHARED="$(ZIG_CC) -shared -undefined dynamic_lookup" AR="python -m ziglang ar" \
-	    CFLAGS="-Werror -Ipython/include/python3.11" LDFLAGS= \
+	    CFLAGS="-Werror -Ipython/include/python3.11 -Ipython/numpy/_core/include" LDFLAGS= \
 	    $(BUILD)/floors/bin/python setup.py --quiet build_ext --inplace
 	$(ZIG_CC) examples/train.c -Ifastopt/include fastopt/lib/libfastopt.a -o train
 	llvm-nm --undefined-only --just-symbol-name fastopt/_fastopt_c*.so | { ! grep -E 'fastopt|cpu'; }

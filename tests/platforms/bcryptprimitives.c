@@ -1,4 +1,4 @@
-/* A DLL of Windows that Wine 8 lacks. Rust's runtime, and so safetensors, needs its one function. */
+/* A DLL of Windows that Wine 8 lacks. Rust's runtime, and so safetensors, needs this from it. */
 #include <windows.h>
 
 #include <ntsecapi.h>

@@ -3,11 +3,11 @@ is never uploaded again, and what may change between replays is written there by
 
 from typing import Any
 
+from fastopt.arrays import dlpack
 from fastopt.backends.numba.records import offset_of
 from fastopt.backends.spans import RULE, Group, Outcome
 from fastopt.formats.dtypes import FLOAT64
 
-from .device import dlpack
 from .plan import Plan, outcome_in
 from .records import BLAME, HEADER
 
