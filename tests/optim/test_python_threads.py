@@ -58,13 +58,13 @@ def test_a_group_may_be_edited_while_other_threads_step(backend):
     group = opt.param_groups[0]
 
     def run(number):
-        for step in range(STEPS):
+        for _ in range(STEPS):
             if number % 2:
                 opt.step(np.ones(5))
             else:  # equal values in new objects, and a dict that moves its entries
                 group["lr"], group["momentum"] = float("1"), float("0")
-                group[f"note {number} {step}"] = step
-                del group[f"note {number} {step}"]
+                group["lr_scale"] = 1.0
+                group.pop("lr_scale", None)
 
     at_once(run)
     assert weights.tolist() == [-STEPS * THREADS / 2] * 5
