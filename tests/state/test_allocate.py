@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import mapped_sample
 import numpy as np
 import pytest
+from systems import needs_holes, needs_posix
 from table import FORMATS, STATEFUL, bfloat16, bits, each, each_backend, normal, train
 
 import fastopt
@@ -40,6 +42,7 @@ def no_flush(monkeypatch):
 
 
 def files_in(path):
+    gc.collect()  # on Windows a removed file lasts as long as its mappings
     return {x.name: x.read_bytes() for x in path.iterdir()}
 
 
@@ -134,6 +137,15 @@ def test_replace_moves_allocated_state(allocate, name, storage, count, rows):
     assert bits(opt) == bits(later) == bits(plain)
 
 
+def test_rewritten_files_leave_nothing_behind(tmp_path):
+    opt = adam(tmp_path)
+    count = len(files_in(tmp_path))
+    for _ in range(3):
+        opt.replace(0, normal(SHAPE), [4, 3, 2, 1, 0])
+        opt.step(normal(SHAPE))
+        assert len(files_in(tmp_path)) == count
+
+
 def test_each_worker_may_grow_the_same_table(tmp_path):
     first, second = adam(tmp_path), adam(tmp_path, steps=0)
     first.replace(0, table := normal((9, 40)))
@@ -225,7 +237,7 @@ def test_any_name_is_a_file_of_its_own_inside_the_folder(tmp_path):
     assert len({x.name.lower() for x in (tmp_path / "state").glob("*.npy")}) == 3 * len(names) + 1
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts descriptors")
+@needs_posix
 def test_mapped_files_keep_no_descriptor_open(tmp_path):
     before = len(os.listdir("/dev/fd"))
     opt = fastopt.Adam([np.zeros(1) for _ in range(20)], allocate=fastopt.mapped(tmp_path))
@@ -244,6 +256,7 @@ FILLING = {
 
 
 @pytest.mark.parametrize("name", FILLING)
+@needs_holes
 def test_a_full_disk_is_an_error_that_changes_nothing(name, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "LARGE", 2**16)
     opt = adam(tmp_path, (1000, 40), steps=int(name == "growth"))
