@@ -10,14 +10,17 @@ import numpy as np
 from tqdm import tqdm
 
 from fastopt import backends, rules
-from fastopt.arrays.gradients import Rows
+from fastopt.arrays.gradients import Masked, Outer, Rows
 from fastopt.arrays.memory import HOST, Array
 from fastopt.errors import VerificationError
 from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOAT64, NARROW_STATE
 from fastopt.optim.optimizer import Optimizer
 
 SHAPE = (7, 2 * BLOCK + 37)  # whole blocks and a ragged tail, in all and in each row
-ROWS = np.array([5, 0, 5, 6])
+ROWS, OFFSETS, ROW_WEIGHTS = np.array([5, 0, 5, 6]), np.array([0, 3, 3, 4]), np.arange(4.0) - 1.5
+SAMPLES = 3
+SPARSE_STEPS = ("rows", "bags", "masked")
+STEPS = ("plain", "fused", "outer", *SPARSE_STEPS)
 
 _KERNEL_BACKENDS = [name for name in backends.NAMES if name != "numpy"]
 _RULES = {rule.__name__: rule for rule in rules.BUILTIN}
@@ -53,7 +56,7 @@ _NARROW = [
 class Case(NamedTuple):
     rule: rules.Rule
     storage: Format
-    step: str  # "plain", "fused" for every extra at once, or "sparse"
+    step: str  # "plain", "fused" for every extra at once, or the gradient's form
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,16 +71,16 @@ def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
     """Formats and extras are written apart from rules, so by default only AdamW meets them all.
     A rule that has passes of its own meets the extras too."""
     for kind in kinds:
-        for rule, storage, step in itertools.product(
-            kind.examples(), _WIDE + _NARROW, ("plain", "fused", "sparse")
-        ):
+        for rule, storage, step in itertools.product(kind.examples(), _WIDE + _NARROW, STEPS):
             if step == "plain":
                 needed = storage in _WIDE or rule == rules.AdamW()
+            elif step in ("bags", "masked"):
+                needed = storage in _WIDE and rule == rules.AdamW()
             else:
                 has_own_passes = rule.walks_rows or rule.needs_whole_tensor
                 needed = storage in _WIDE and (rule == rules.AdamW() or has_own_passes)
-            is_refused = step == "sparse" and (rule.needs_dense or storage.state_dtype == "int8")
-            if (needed or exhaustive) and not is_refused:
+            needs_dense = rule.needs_dense or storage.state_dtype == "int8"
+            if (needed or exhaustive) and not (step in SPARSE_STEPS and needs_dense):
                 yield Case(rule, storage, step)
 
 
@@ -92,6 +95,19 @@ def _check(case: Case, backend: str) -> None:
         memory.put(array, ..., rng.standard_normal(shape).astype(dtype))
         return array
 
+    def gradient() -> Any:
+        height, width = SHAPE
+        match step:
+            case "outer":
+                return Outer(normal((SAMPLES, height), grads), normal((SAMPLES, width), grads))
+            case "rows":
+                return Rows(ROWS, normal((ROWS.size, width), grads))
+            case "bags":
+                return Rows(ROWS, normal((OFFSETS.size - 1, width), grads), OFFSETS, ROW_WEIGHTS)
+            case "masked":
+                return Masked(np.isin(np.arange(height), ROWS), normal(SHAPE, grads))
+        return normal(SHAPE, grads)
+
     options: dict[str, Any] = {"state_dtype": state_dtype, "master_weights": master_weights}
     extras: dict[str, Any] = {}
     if step == "fused":
@@ -101,10 +117,7 @@ def _check(case: Case, backend: str) -> None:
         extras = {"grad_scale": 2.0, "zero_grads": True, "copy_to": normal(SHAPE, BFLOAT16)}
     opt = Optimizer(normal(SHAPE, weights), rule, backend=backend, check="full", **options)
     for _ in range(2):
-        if step == "sparse":
-            opt.step(Rows(ROWS, normal((ROWS.size, *SHAPE[1:]), grads)))
-        else:
-            opt.step(normal(SHAPE, grads), **extras)
+        opt.step(gradient(), **extras)
 
 
 def _configurations(backend: str) -> Iterator[str]:
@@ -137,7 +150,7 @@ def run(arguments: argparse.Namespace) -> int:
                     _check(case, backend)
                     agreed += 1
                 except VerificationError as error:
-                    tqdm.write(f"MISMATCH in a {case.step} step on {case.storage}: {error}")
+                    tqdm.write(f"MISMATCH ({case.step} step, {case.storage}): {error}")
                     failed = True
             print(f"{title}: {agreed} of {len(chosen)} cases agree with the reference", flush=True)
     return int(failed)

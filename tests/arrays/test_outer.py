@@ -7,6 +7,7 @@ from itertools import cycle
 
 import numpy as np
 import pytest
+from systems import needs_linux
 import threadpoolctl
 import torch
 from table import (
@@ -302,6 +303,7 @@ def resident_peak():
         return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 
+@needs_linux
 @each_kernel_backend
 @pytest.mark.parametrize("batch", [8, 128])
 def test_it_holds_nothing_of_the_weights_size(backend, batch):

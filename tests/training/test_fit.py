@@ -325,6 +325,12 @@ def test_the_digits_example_learns_and_resumes(tmp_path, capsys, monkeypatch):
     assert outputs[0] == outputs[1]
 
 
+def test_the_online_example_learns_from_outer_products(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/online.py"))
+    first, *_, last = map(int, re.findall(r"(\d+)% right", capsys.readouterr().out))
+    assert first < 90 < last
+
+
 def test_a_resumed_run_follows_the_options_that_changed(tmp_path):
     path, longer = tmp_path / "run", Cosine(0.1, 0, 8)
     fit(*regression(lr=Cosine(0.1, 0, 4)), (X, Y), epochs=4, checkpoint=path)
