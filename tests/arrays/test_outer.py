@@ -7,9 +7,9 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from systems import needs_linux
 import threadpoolctl
 import torch
+from systems import needs_linux
 from table import (
     FORMATS,
     PLAIN,
