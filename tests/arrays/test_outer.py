@@ -7,9 +7,9 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from systems import needs_linux
 import threadpoolctl
 import torch
+from systems import needs_linux
 from table import (
     FORMATS,
     PLAIN,
@@ -212,6 +212,20 @@ def test_a_kept_plan_takes_vectors_and_other_batches(backend, monkeypatch):
         if len(grad.left) == 1:
             grad = Outer(grad.left[0], grad.right[0])
         ours.step([grad, normal(9)])
+        monkeypatch.setattr(fastopt.dispatch.dispatcher, "ValidatedCall", None)
+    assert bits(ours) == bits(plain)
+
+
+@each_kernel_backend
+def test_a_kept_muon_plan_takes_it_beside_a_matrix_with_no_gradient(backend, monkeypatch):
+    ours, plain = (
+        fastopt.Muon([normal((9, 13)) for _ in range(3)], backend=backend) for _ in range(2)
+    )
+    grads = [exact_factors((9, 13), 3, seed=seed) for seed in range(3)]
+    for grad in grads:
+        plain.step([None, product(grad).astype(np.float32), normal((9, 13))])
+    for grad in grads:
+        ours.step([None, grad, normal((9, 13))])
         monkeypatch.setattr(fastopt.dispatch.dispatcher, "ValidatedCall", None)
     assert bits(ours) == bits(plain)
 

@@ -106,14 +106,18 @@ class MuonPlan(Plan):
         def is_callers(position: int, role: str) -> bool:
             return position in others or (role == "grad" and position in fed)
 
-        # Plans look for a span's weights at its own index among the operands, so these go first.
-        stand_ins = dict(sorted(stand_ins.items(), key=lambda item: item[0] not in others))
+        def rank(position: int) -> int:
+            """A kept plan finds a span's arrays at the span's index in the call's lists. So the
+            spans that have all of those come first, and then those that have only a gradient."""
+            return 0 if position in others else 1 if position in fed else 2
+
         self._rounds: list[tuple[Stage, list[Stack]]] = []
         for own, specs in zip(rounds, round_specs, strict=True):
             for stack, gradients in zip(own, carve(buffer[work_bytes:], specs), strict=True):
                 stack.place(gradients, buffer)
                 stand_ins |= stack.make_stages(spans, self._clocks.arrays, new_plan)
-            self._rounds.append((Stage(new_plan, stand_ins, is_callers), own))
+            in_order = {at: stand_ins[at] for at in sorted(stand_ins, key=rank)}
+            self._rounds.append((Stage(new_plan, in_order, is_callers), own))
             stand_ins = {}
 
     def _needs_one_round(self, spans: Sequence[Span], extras: Extras) -> bool:
