@@ -211,6 +211,7 @@ class BackwardStepper:
         with self._lock:
             self.end_pass()
             if not (tally := self.tally):
+                self.follow_parameters()  # there may be no hook yet, as when all modules were lazy
                 return False
             optimizer, done, self._updated = self._optimizer(), self._updated, {}
             optimizer.last_step = None

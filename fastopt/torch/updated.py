@@ -52,6 +52,10 @@ class _Updated:
         with unmarked([self]):
             self.grad = grad
 
+    @grad.deleter
+    def grad(self: Any) -> None:
+        self.grad = None
+
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         with unmarked([self]):
             return self.__deepcopy__(memo)

@@ -378,6 +378,27 @@ def test_replaced_and_lazy_parameters():
     assert_same_bits(*opts)
 
 
+def test_a_model_with_only_lazy_modules_joins_after_its_first_step():
+    model = nn.LazyLinear(4)
+    opt = AdamW(model.parameters())
+    opt.step_in_backward()
+    train(lambda _: model(torch.ones(2)).sum(), opt, range(1))
+    model(torch.ones(2)).sum().backward()
+    assert model.weight.grad is None
+    opt.step()
+    assert opt.last_step.step == 2
+
+
+def test_gradients_may_be_deleted_before_step():
+    runs = (model, opt), _ = pair()
+    train(*runs[1], [0])
+    model(0).backward()
+    for param in model.parameters():
+        del param.grad
+    opt.step()
+    assert_same(runs)
+
+
 def test_two_optimizers_share_a_model_but_not_a_parameter():
     models = Network(), Network()
     both = [[SGD(x.table.parameters(), 0.1), AdamW(x.layers.parameters())] for x in models]
