@@ -14,10 +14,11 @@ def is_in_backward() -> bool:
 
 
 class Ending:
-    """Calls `on_end` when the backward pass that is running ends, and not if that raises.
+    """Calls `on_end` when the backward pass that is running ends, unless the pass raises.
 
-    The pass holds this object, so a weak reference to it dies with the pass either way. Only
-    just after a reentrant checkpoint does the graph hold it instead: then it needs `cancel`.
+    Only the pass holds this object, so a weak reference to it dies with the pass either way. The
+    exception is just after a reentrant checkpoint, when a hook in the graph holds it until the next
+    node runs. `cancel` removes that hook.
     """
 
     def __init__(self, on_end: Callable[[], None]) -> None:

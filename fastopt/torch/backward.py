@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from fastopt.backends.spans import Extras
 from fastopt.optim.tally import Tally
@@ -22,12 +21,11 @@ from fastopt.system.extension import grads_of, same_items
 
 from . import autograd, modes, refusals, updated
 from .engine import TorchEngine, labels_of
+from .hooks import GradientHooks
 from .stacks import stacks_of
 
 # Each bucket's call looks at every parameter, so a large model has larger buckets and not more.
 MOST_BUCKETS, LEAST_BUCKET_BYTES = 32, 4 << 20
-
-_steppers: weakref.WeakSet["BackwardStepper"] = weakref.WeakSet()
 
 
 class BackwardStepper:
@@ -37,14 +35,12 @@ class BackwardStepper:
         refusals.require_supported(engine, optimizer.param_groups)
         self._optimizer: Any = weakref.ref(optimizer, self._detach)
         self._engine, self._lock = engine, threading.RLock()  # each GPU has a thread for its hooks
-        self._lists: list[list[Tensor]] = []  # each group's parameters, as last seen
-        self._params: list[Tensor] = []  # less those of a lazy module, until they have a size
-        self.hooks: dict[int, Any] = {}  # by parameter's id, as are the dicts below
+        self._hooks = GradientHooks()
 
-        # Of the backward pass that is running:
-        self._pass: Any = None
+        # Of the backward pass that is running. The dicts are by parameter's id.
+        self._pass: Any = None  # a weak reference to its `Ending`
         self._awaited_bytes: dict[int, int] = {}  # of the gradients to come, on the host
-        self._arrived: dict[int, Tensor] = {}
+        self._arrived: dict[int, Tensor] = {}  # those whose gradient awaits a bucket
         self._room = 0.0  # bytes, until the bucket is full
         self._bucket_bytes = self._largest_bytes = 0
         self._stacks: list[set[int]] | None = None
@@ -54,40 +50,18 @@ class BackwardStepper:
         # From a step's first bucket until `step`:
         self.tally: Tally | None = None
         self._updated: dict[int, Tensor] = {}
-        self._options: list[bytes] = []
+        self._options: list[bytes] = []  # each group's, as the first bucket got them
 
         self.follow_parameters()
         refusals.watch_scalers()
         engine.in_backward = self
-        _steppers.add(self)
 
     def follow_parameters(self) -> None:
-        lists = [list(group["params"]) for group in self._optimizer().param_groups]
-        if same_items(lists, self._lists):
-            return
-        params = {id(param): param for param in chain(*lists)}
-        if any(x is not self and not params.keys().isdisjoint(x.hooks) for x in _steppers):
-            raise ValueError(
-                "another optimizer applies and frees the gradients of some of these parameters "
-                "during backward: remove the handle that its step_in_backward returned"
-            )
-        for key in self.hooks.keys() - params.keys():
-            self.hooks.pop(key).remove()
-        self._params = [param for param in params.values() if not is_lazy(param)]
-        for param in self._params:
-            if id(param) not in self.hooks and _can_have_gradient(param):
-                self.hooks[id(param)] = self._hook(param)
-        self._lists = lists if len(self._params) == len(params) else []
-
-    def _hook(self, param: Tensor) -> Any:
-        """Also for a frozen parameter, which may be trained later."""
-        requires_grad = param.requires_grad
-        hook = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
-        param.requires_grad_(requires_grad)
-        return hook
+        self._hooks.follow(self._optimizer().param_groups, self._on_gradient)
 
     def _on_gradient(self, param: Tensor) -> None:
-        """Between two operations of torch no code is in the cache, so the usual way is short."""
+        """Backward's kernels leave the caches cold, which makes each line here slow. So a gradient
+        that neither starts the pass nor fills the bucket is only noted."""
         size = self._awaited_bytes.pop(key := id(param), inf)
         if size < self._room:
             self._room -= size
@@ -124,17 +98,17 @@ class BackwardStepper:
         refusals.require_unscaled()
         modes.require_training(groups, "step_in_backward")
         self.follow_parameters()
-        sizes = [param.nbytes for param in self._params]
-        pairs = zip(self._params, sizes, strict=True)
+        sizes = [param.nbytes for param in self._hooks.params]
+        pairs = zip(self._hooks.params, sizes, strict=True)
         self._awaited_bytes = {id(x): size for x, size in pairs if x.is_cpu and x is not first}
         self._bucket_bytes = max(sum(sizes) // MOST_BUCKETS, LEAST_BUCKET_BYTES)
         self._largest_bytes = max(sizes, default=0)
         self._room, self._stacks = self._bucket_bytes, None
         self._pass = weakref.ref(autograd.Ending(self._apply_rest), self.end_pass)
-        return id(first) in self.hooks
+        return self._hooks.covers(first)
 
     def _apply_full_bucket(self, latest: Tensor) -> None:
-        """Less the parameters that must wait for a later one."""
+        """Apply the gradients that have arrived, except those that must wait for a later bucket."""
         self._room, arrived = self._bucket_bytes, self._arrived.copy()
         bucket = {key: x for key, x in arrived.items() if not autograd.has_alias(x)}
         shared = sum(x.nbytes for key, x in arrived.items() if key not in bucket)
@@ -146,29 +120,30 @@ class BackwardStepper:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        if next(reversed(latest._post_accumulate_grad_hooks)) != self.hooks[id(latest)].id:
+        if not self._hooks.runs_last(latest):
             bucket.pop(id(latest), None)  # the caller's own hooks have yet to see its gradient
         if self._stacks is None:
             groups, threads = self._optimizer().param_groups, self._extras().threads
             self._stacks = list(stacks_of(groups, self._engine.groups.rule, threads))
         for stack in self._stacks:
-            for key in () if stack <= bucket.keys() else stack:
-                bucket.pop(key, None)
+            if not stack <= bucket.keys():
+                for key in stack:
+                    bucket.pop(key, None)
         if bucket:
             self._apply(bucket)
 
     def _apply_rest(self) -> None:
-        """With the gradients that no hook has brought, such as those of earlier micro-batches."""
+        """The last bucket, which also has gradients that no hook saw: earlier micro-batches'."""
         with self._lock:
             try:
-                others = [param for param in self._params if id(param) not in self._updated]
+                others = [x for x in self._hooks.params if id(x) not in self._updated]
                 if rest := _with_gradients(others):
                     self._apply(rest)
             finally:
                 self.end_pass()
 
     def end_pass(self, _: Any = None) -> None:
-        """Also for a backward pass that failed, and whose graph lives on."""
+        """Forget the backward pass, also one that failed and whose graph lives on."""
         with self._lock:
             if ending := self._pass and self._pass():
                 ending.cancel()
@@ -219,7 +194,7 @@ class BackwardStepper:
                 updated.unmark(done.values())
                 was_edited = self._was_edited()
                 # Set by hand, or left by a backward pass that failed.
-                left = _with_gradients(self._params)
+                left = _with_gradients(self._hooks.params)
                 if rest := {key: param for key, param in left.items() if key not in done}:
                     self._apply(rest)
             finally:
@@ -278,19 +253,13 @@ class BackwardStepper:
 
     def _detach(self, _: Any = None) -> None:
         self._forget_step()
-        while self.hooks:
-            self.hooks.popitem()[1].remove()
+        self._hooks.remove()
         self._engine.in_backward = self._optimizer = None
 
 
 def _with_gradients(params: list[Tensor]) -> dict[int, Tensor]:
     pairs = zip(params, grads_of(params), strict=True)
     return {id(param): param for param, grad in pairs if grad is not None}
-
-
-def _can_have_gradient(param: Tensor) -> bool:
-    is_real_or_complex = param.is_floating_point() or param.is_complex()
-    return is_real_or_complex and param.is_leaf and not param.is_inference()
 
 
 class Handle:

@@ -66,7 +66,7 @@ class _Updated:
 
 
 def _reads_values(function: Callable[..., Any], result: Any) -> bool:
-    """As opposed to the shape, the dtype and the like."""
+    """Whether a call read the weights, and not just their shape, dtype or the like."""
     is_number = getattr(function, "__name__", None) in _READ_NUMBERS
     return is_number or any(isinstance(x, Tensor) for x in tree_leaves(result))
 
