@@ -11,7 +11,8 @@ from fastopt.optim.signatures import Argument, Arguments, arguments_of, classes_
 from fastopt.rules import Rule
 from fastopt.rules.builtin import SparseAdam
 
-from .optimizer import Optimizer, Switches, namesake_of
+from .optimizer import Optimizer
+from .options import Switches, namesake_of
 
 _PARAMS = {"params": Argument("params", Argument.POSITIONAL_OR_KEYWORD, annotation=ParamsT)}
 

@@ -45,11 +45,10 @@ def check_group(group: Mapping[str, Any], settings: Settings) -> None:
     """Other keys than ours are allowed: schedulers and callers keep their own in a group."""
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see inside kernels")
-    for name in {"offload", "apply_lr_scale"}.intersection(group):
-        raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
-    for name in _WHOLE_OPTIONS.intersection(group):
-        if group[name] != getattr(settings, name):
-            raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
+    misplaced = [name for name in ("offload", "apply_lr_scale") if name in group]
+    misplaced += [x for x in _WHOLE_OPTIONS.intersection(group) if group[x] != getattr(settings, x)]
+    if misplaced:
+        raise ValueError(f"{misplaced[0]} holds for the whole optimizer, and not for one group")
     if callable(group.get("lr")):
         raise TypeError("lr must be a number or a tensor: use torch.optim.lr_scheduler.LambdaLR")
 

@@ -1,10 +1,8 @@
 """A torch.optim.Optimizer whose steps run in fastopt's kernels."""
 
-import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -13,14 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from fastopt import validation
 from fastopt.dispatch.ledger import StepInfo
-from fastopt.optim.groups import (
-    STORAGE_KEYS,
-    completed,
-    group_defaults,
-    is_mutable,
-    parse_group,
-    rule_of,
-)
+from fastopt.optim.groups import completed, parse_group, rule_of
 from fastopt.optim.settings import Settings
 from fastopt.rules.base import Rule
 from fastopt.system.interrupts import uninterrupted
@@ -28,42 +19,12 @@ from fastopt.system.interrupts import uninterrupted
 from . import modes, state_dicts
 from .backward import BackwardStepper, Handle
 from .engine import TorchEngine, check_group
-from .graphs import CapturableEngine
-from .offload import OffloadEngine
+from .options import OWN_SWITCHES, TORCH_SWITCHES, defaults_for, engine_class_for
 from .rows import replace
 from .sharding import ZERO, caller_in, refuse_flat_shards
 from .state import refuse_complex
 
-
-@dataclass(kw_only=True)
-class Switches:
-    """The options that only this front has. The first four are torch's, and go in the groups."""
-
-    foreach: bool | None = None
-    fused: bool | None = None
-    capturable: bool = False
-    differentiable: bool = False
-    norm_group: Any = None
-    offload: bool = False
-    apply_lr_scale: bool = False
-
-
-_OWN = "norm_group", "offload", "apply_lr_scale"
 _PICKLED = "_rule", "_settings", "_engine_class", "_applies_lr_scale"
-_SWITCHES = {name: x for name, x in asdict(Switches()).items() if name not in _OWN}
-
-
-def namesake_of(rule: type[Rule]) -> Any:
-    """The class whose arguments a rule's optimizer starts with: torch's, or else the rule."""
-    return getattr(torch.optim, rule.__name__, rule)
-
-
-def _engine_class(options: Mapping[str, Any]) -> type[TorchEngine]:
-    if not validation.flag("offload", options.get("offload", False)):
-        return CapturableEngine if options.get("capturable") else TorchEngine
-    if options.get("capturable"):
-        raise ValueError("offload=True steps on the host, which capturable=True cannot capture")
-    return OffloadEngine
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -88,14 +49,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, rule: Rule, *, given: Any = None, **options: Any) -> None:
         self._rule, name = rule, type(self).__name__
-        self._settings = Settings.for_rule(rule, options, name, *_SWITCHES, *_OWN)
-        self._engine_class = _engine_class(options)
+        self._settings = Settings.for_rule(rule, options, name, *TORCH_SWITCHES, *OWN_SWITCHES)
+        self._engine_class = engine_class_for(options)
         scales = validation.flag("apply_lr_scale", options.get("apply_lr_scale", False))
         if scales and options.get("capturable"):
             raise ValueError("replays would not follow lr_scale: under capturable=True, scale lr")
         self._applies_lr_scale = scales
         self._start(options.get("norm_group"), caller_in(ZERO))
-        super().__init__(params, self._group_defaults(options, given))
+        super().__init__(params, defaults_for(rule, self._settings, options, given))
 
     def _start(self, norm_group: Any = None, zero: Any = None) -> None:
         self._norm_group = zero.process_group if zero and norm_group is None else norm_group
@@ -108,28 +69,6 @@ class Optimizer(torch.optim.Optimizer):
         )
         self._engine.applies_lr_scale = self._applies_lr_scale
         self.last_step: StepInfo | None = None
-
-    def _group_defaults(self, options: Mapping[str, Any], given: Any) -> dict[str, Any]:
-        """torch's keys, and ours only where they are used.
-
-        torch.distributed.checkpoint reads a file by the keys of the optimizer that it loads into.
-        """
-        rule = self._rule
-        defaults = group_defaults(rule, self._settings, given or {})
-        defaults |= {name: options.get(name, default) for name, default in _SWITCHES.items()}
-        unused: dict[str, Any] = dict.fromkeys(STORAGE_KEYS)
-        if given is None:  # not one of the classes that stand for torch's
-            unused |= {name: x for name, x in _SWITCHES.items() if name not in options}
-        else:
-            arguments = inspect.signature(namesake_of(type(rule))).parameters
-            torchs = {*arguments, *state_dicts.fixed_options(rule)}
-            ours = {**_SWITCHES, **type(rule)().hyperparameters}
-            unused |= {name: x for name, x in ours.items() if name not in torchs}
-        return {
-            name: value
-            for name, value in defaults.items()
-            if name not in unused or is_mutable(value) or value != unused[name]
-        }
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -339,7 +278,7 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast all state to the weights' dtype, so it gets to see none.
         def set_state_aside(_: Any, saved: StateDict) -> StateDict:
-            fixed = list(_SWITCHES)
+            fixed = list(TORCH_SWITCHES)
             live = self._engine.resident(self.param_groups, self.state)
             groups, loaded = state_dicts.take_in(saved, *live, self._rule, self._settings, fixed)
             state.update(loaded)
