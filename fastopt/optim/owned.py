@@ -1,6 +1,5 @@
 """The engine of `Optimizer` and `Sharded`, which keeps the state itself."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
@@ -30,12 +29,9 @@ from .engine import Engine
 from .entries import FixedGroups, new_entry
 from .groups import GroupOptions, group_defaults, parse_group
 from .settings import Settings
+from .unstarted import Unstarted
 
 Part = tuple[Batch, list[int], list[Any]]  # a bucket's batch, parameter indices and sources
-
-
-def _checksum(array: Array) -> int:
-    return zlib.crc32(on_host(array).ravel("K").view(np.uint8).data)
 
 
 def _refuse_shared_memory(weights: Sequence[Array], labels: Sequence[str]) -> None:
@@ -63,7 +59,7 @@ class OwningEngine(Engine):
         self.sources = [source for entry in entries for source in entry["params"]]
         self.group_numbers = [n for n, entry in enumerate(entries) for _ in entry["params"]]
         self.ids = list(range(structure.count))  # a load gives each its saved position
-        self._unstarted: dict[tuple[int, str], int | None] = {}  # with checksums, once exposed
+        self._unstarted = Unstarted()
         self.states: list[dict[str, Array]] = [{} for _ in self.sources]
         self.parts: dict[tuple[int, ...], Part] = {}  # by the parameters that a bucket names
         self.planned = 0  # how many parameters the `parts` have in all
@@ -101,6 +97,13 @@ class OwningEngine(Engine):
         labels = self.structure.labels
         return views.weights_as_before(self.sources, labels, self._forms, self.memory)
 
+    def _training_weights(self) -> list[Array]:
+        """The weights, or inside `averaged()` those that the averages have displaced."""
+        return [
+            self.set_aside[i][averages.TRAIN_WEIGHTS] if i in self.set_aside else weights
+            for i, weights in enumerate(self.weights())
+        ]
+
     def refresh(self) -> list[Array]:
         """Take in edits to the options and to the weights' layout now. Returns the weights."""
         if not (self.in_step or self.opener):  # which keep the options that they began with
@@ -115,7 +118,7 @@ class OwningEngine(Engine):
 
     def adopt(self, members: list[Member], steps_taken: int | None, copy: Any = assign) -> None:
         """Notes which arrays are only a copy of the weights so far, such as a new average."""
-        unstarted = {} if members[0].holder.loading else self._still_unstarted()
+        unstarted = {} if members[0].holder.loading else dict(self._still_unstarted())
         for index, (holder, *_) in enumerate(members):
             for name, spec in holder.layout.items():
                 if spec.initial == "weights" and self.is_unstarted(holder, name, steps_taken):
@@ -123,8 +126,9 @@ class OwningEngine(Engine):
         super().adopt(members, steps_taken, copy)
         self.ids = [member.id for member in members]
         self.parameters = [self.dispatcher.parameters[id] for id in self.ids]
-        self._unstarted = {key: x for key, x in unstarted.items() if key[1] in self.states[key[0]]}
-        self._unstarted_at, self.must_follow = steps_taken, True
+        kept = {(i, name): x for (i, name), x in unstarted.items() if name in self.states[i]}
+        self._unstarted = Unstarted(kept)
+        self._unstarted.steps_taken, self.must_follow = steps_taken, True
         self.parts, self.planned = {}, 0
 
     def is_unstarted(self, holder: Holder, name: str, steps_taken: int | None) -> bool:
@@ -133,31 +137,20 @@ class OwningEngine(Engine):
         is_from_the_start = holder.loading and not steps_taken
         return is_from_the_start and np.array_equal(on_host(found), on_host(holder.weights))
 
-    def _still_unstarted(self) -> dict[tuple[int, str], int | None]:
-        """Those that neither a step nor the caller has written to."""
-        if not self._unstarted or self.steps_taken(exact=False) != self._unstarted_at:
-            return {}
-        return {
-            (index, name): checksum
-            for (index, name), checksum in self._unstarted.items()
-            if checksum is None or checksum == _checksum(self.states[index][name])
-        }
+    def _still_unstarted(self) -> Unstarted:
+        if self._unstarted:
+            self._unstarted.drop_written(self.states, self.steps_taken(exact=False))
+        return self._unstarted
 
     def expose_state(self) -> None:
         """The caller gets views of the state, and may write to them."""
-        self._unstarted = {(i, x): _checksum(self.states[i][x]) for i, x in self._unstarted}
+        self._unstarted.take_checksums(self.states)
 
     def follow_edits(self) -> None:
-        """Until a step is applied a new average follows the weights, which may yet be loaded."""
         if self._unstarted:
             with uninterrupted():
-                self._unstarted = self._still_unstarted()
-                weights = self.weights() if self._unstarted else []
-                for index, name in self._unstarted:
-                    own = self.set_aside.get(index, {}).get(averages.TRAIN_WEIGHTS, weights[index])
-                    assign(self.states[index][name], own)
-                if any(checksum is not None for checksum in self._unstarted.values()):
-                    self.expose_state()
+                if self._still_unstarted():
+                    self._unstarted.follow(self.states, self._training_weights())
         super().follow_edits()
         self.must_follow |= bool(self._unstarted)
 
@@ -268,8 +261,7 @@ class OwningEngine(Engine):
             holder.take_over(contents[index], move)
         members.insert(index, Member(holder, groups.groups[number], self.ids[index]))
 
-        unstarted = self._still_unstarted().items()  # whose checksums are of the old arrays
-        self._unstarted = {key: None if key[0] == index else x for key, x in unstarted}
+        self._still_unstarted().drop_checksums(index)
         self.sources, self._forms = sources, forms
         own = tuple(x for x, n in zip(sources, self.group_numbers, strict=True) if n == number)
         groups.entries[number]["params"] = groups.params[number] = own
