@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import config, cuda, from_dtype, types
+from numba import cuda, from_dtype, types
 
 from fastopt.backends.numba.primitives import primitive, scalar
 
 WARP = 32
-SIMULATED: bool = config.ENABLE_CUDASIM  # type: ignore[attr-defined]
 _INT32 = ir.IntType(32)
 _SHARED = 3  # its address space
 

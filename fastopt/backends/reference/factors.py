@@ -22,7 +22,7 @@ class Factors:
 
     def __init__(self, span: Span, t: float) -> None:
         self.values = [on_host(span.state[name]).astype(np.float64) for name in FACTORS]
-        self._matrices, self.height, self.width = matrices_of(span.rule, span.shape)
+        _, self.height, self.width = matrices_of(span.rule, span.shape)
         self._limit = value_limit(span)
         self.beta, self._least_mean = factoring(span.rule, t, 2 / self._limit)
 
