@@ -12,8 +12,9 @@ from fastopt.system.portable import after_fork
 
 
 class Guard:
-    """A plain step takes `lock` and sets `in_step`. It is too short to hold signals back, but it
-    writes in one native call, so a handler may look. All else is `exclusive`, or an `open_step`."""
+    """A plain step takes `lock` and sets `in_step`. Deferring signals would slow it too much, but
+    it writes in one native call, so a handler may still read the state. Every other access goes
+    inside `exclusive`, `open_step` or `averaging`."""
 
     def __init__(self) -> None:
         self.lock: Any = threading.RLock()
@@ -21,7 +22,7 @@ class Guard:
         self.in_step = False
         self.opener = 0  # the thread that has a step in buckets open, if any
         self.averager = 0  # the thread that has the averages in the weights' place, if any
-        self.is_held = False  # whether there is either
+        self.is_held = False  # whether there is an opener or an averager
         _guards.add(self)
 
     def wait_for_step(self, changes: bool = True) -> None:

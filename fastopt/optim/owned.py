@@ -39,7 +39,8 @@ def _refuse_shared_memory(weights: Sequence[Array], labels: Sequence[str]) -> No
 
 
 class OwningEngine(Engine):
-    """Parallel lists: the caller's `sources`, `group_numbers`, `ids`, `parameters` and `states`."""
+    """These lists have an item for each parameter: `sources` (the caller's arrays),
+    `group_numbers`, `ids`, `parameters` and `states`."""
 
     owns_state = True
     groups: FixedGroups

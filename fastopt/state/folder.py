@@ -83,7 +83,7 @@ class Folder:
 
     def __init__(self, path: FilePath) -> None:
         self.path = Path(path).resolve()
-        self._turn, self._is_locked = threading.RLock(), False
+        self._thread_lock, self._is_locked = threading.RLock(), False
         self._arrays: dict[str, dict[str, Any]] = {}  # the index's, while locked
         self._undo: list[Callable[[], None]] | None = None  # while changing
         self._finish: list[Callable[[], None]] = []
@@ -135,7 +135,7 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """No other thread or process opens or changes the folder's arrays meanwhile."""
-        with self._turn:
+        with self._thread_lock:
             if self._is_locked:
                 yield
                 return
@@ -236,12 +236,8 @@ class Folder:
             raise ValueError(f"{path} is missing, although {INDEX} lists it") from None
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}") from None
-        is_alike = (own_shape[1:], len(own_shape), own_dtype) == (
-            shape[1:],
-            len(shape),
-            _stored(dtype),
-        )
-        if is_fortran or not is_alike or own_shape > shape:
+        has_same_rows = len(own_shape) == len(shape) and own_shape[1:] == shape[1:]
+        if is_fortran or own_dtype != _stored(dtype) or not has_same_rows or own_shape > shape:
             raise ValueError(f"{path} is not the array that {INDEX} lists")
         if path.stat().st_size < start + _size(shape, dtype):
             raise ValueError(f"{path} is truncated")

@@ -116,10 +116,8 @@ class Torch(Library):
             yield
 
     def view(self, array: Array) -> Matrices:
-        dtype, bits = (
-            getattr(self.xp, array.dtype.name),
-            array.view(np.dtype(f"i{array.dtype.itemsize}")),
-        )
+        dtype = getattr(self.xp, array.dtype.name)
+        bits = array.view(np.dtype(f"i{array.dtype.itemsize}"))  # torch takes no NumPy bfloat16
         with self.turn():
             if not array.size:
                 device = "cpu" if self.memory is HOST else self.memory.ordinal
@@ -142,7 +140,7 @@ class Torch(Library):
 
 
 def _queued(memory: Any, array_type: type) -> AbstractContextManager[Any]:
-    """A turn in the device's queue, on the current stream of the library that has this type."""
+    """A block in the device's queue, on the current stream of the library that has this type."""
     from fastopt.backends.cuda.device.foreign import library_of
 
     owner: Any = library_of(array_type)

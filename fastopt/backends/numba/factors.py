@@ -71,10 +71,8 @@ def lines(real: np.dtype) -> Lines:
         """The bands' sums make way for each column's factor: the inverse root of its col_var."""
         share, bands_at = (1 - beta) / record(p["sums"], TOTAL, ROWS)["value"], scratch_of(p)[2]
         for column in range(first, p["matrices"] * p["matrix_columns"], stride):
-            own, total = (
-                record(p["col_var"], cell, column),
-                record(p["sums"], TOTAL, COLUMNS + column),
-            )
+            own = record(p["col_var"], cell, column)
+            total = record(p["sums"], TOTAL, COLUMNS + column)
             own["value"] = beta * np.float64(own["value"]) + share * total["value"]
             if p["matrix_rows"]:
                 record(bands_at, cell, column)["value"] = 1 / sqrt(np.float64(own["value"]))

@@ -21,7 +21,7 @@ from .native import INLINED, call, inlined, pointer
 from .primitives import record
 from .records import JOB, OUT_OF_MEMORY, SPAN
 
-_NONE, _SHAPE, _LAYOUT, _SHARED, _NO_ROWS, _BAD_ROW, _COUNT = range(7)
+_SHAPE, _LAYOUT, _SHARED, _NO_ROWS, _BAD_ROW, _COUNT = range(1, 7)  # faults; 0 is none
 _COMPLAINTS = {
     _SHAPE: "has the wrong shape",
     _LAYOUT: "must be contiguous, in the same order as the weights",
@@ -189,7 +189,7 @@ def take_step(handle: Any, grads: Any, lr: float | None) -> tuple[int, float, fl
         record(group.rule, RULE).lr = group.lr if lr is None else lr * group.lr_scale
 
     job = record(handle.job, JOB)
-    job.open_sources = handle.fault = _NONE
+    job.open_sources = handle.fault = 0  # until a gradient turns out to be Rows, or wrong
     _bind_all(handle, 0, grads)
     status = 0 if handle.fault else call(handle.step, handle.job, False)
     if handle.fault or status:

@@ -22,7 +22,7 @@ _memcpy = libc("memcpy", 3)
 
 
 def multiplier(real: np.dtype) -> int:
-    """The kernel is a fastopt_multiply."""
+    """The address of a fastopt_multiply. It adds four samples at a time, and then the rest."""
     size = real.itemsize
 
     def multiply(product_at: int) -> int:
@@ -47,10 +47,8 @@ def multiplier(real: np.dtype) -> int:
             for b in range(x.batch & -4, x.batch):
                 r0 = pointer(right, real)
                 for row in range(x.rows):
-                    out, l0 = (
-                        pointer(x.out + row * stride + size * column, real),
-                        left[b * apart + row],
-                    )
+                    out = pointer(x.out + row * stride + size * column, real)
+                    l0 = left[b * apart + row]
                     for j in range(n):
                         out[j] += l0 * r0[j]
                 right += stride
@@ -60,7 +58,8 @@ def multiplier(real: np.dtype) -> int:
 
 
 def panel_of(span: Span) -> int:
-    """Elements: enough rows to repay reading all of the right factor, which BLAS also packs."""
+    """A panel's elements. Each panel reads all of the right factor, which BLAS also packs, so it
+    needs enough rows to repay that."""
     height = span.weights.size // max(span.row_width, 1)
     rows = min(height // 8, 256) if blas.takes(span.source) else 0
     return min(max(rows, 8) * span.row_width, 1 << 20)
@@ -68,7 +67,8 @@ def panel_of(span: Span) -> int:
 
 @inlined
 def panel_bytes(p: Any) -> int:
-    """Room for any pass's unit of work, once that has been doubled until it fills a panel."""
+    """A thread's room for a panel. A pass doubles its unit (a chunk, a row or a band) until that
+    has `p.panel` elements, so it may overshoot that by up to twice."""
     band = min(p.matrix_rows, BAND_ROWS) * p.matrix_columns
     return 8 * max(2 * p.panel, CHUNK, p.row_width, band) + 63 & -64
 
@@ -92,7 +92,7 @@ def visit_panel(frame: int, job_at: int, task: int, span: int, begin: int, end: 
     p, scale = record(span, SPAN), record(frame, FRAME).unit_size
     size, panel = 8 if p.grad_dtype == _FLOAT64 else 4, record(frame, FRAME).panel
     _fill(p, panel, size, begin * scale, min(end * scale, p.size))
-    dense = stack(_SPAN_BYTES)
+    dense = stack(_SPAN_BYTES)  # a copy of the span, since other threads have other panels
     _memcpy(dense, span, _SPAN_BYTES)
-    record(dense, SPAN).grad = panel - size * begin * scale
+    record(dense, SPAN).grad = panel - size * begin * scale  # where element 0 would lie
     return call(record(job_at, JOB).visit, frame, job_at, task, dense, begin, end)

@@ -21,6 +21,7 @@ OK, NONFINITE_GRADIENT, OUT_OF_MEMORY = range(3)
 
 
 def words(integers: str, floats: str = "", *others: tuple) -> np.dtype:
+    """A record of int64 and float64 fields, named in two strings, and then of any `others`."""
     fields = [(name, np.int64) for name in integers.split()]
     return np.dtype([*fields, *((name, np.float64) for name in floats.split()), *others], True)
 
@@ -71,7 +72,8 @@ SPAN = np.dtype(
 STREAM = words("data side tile decode encode item_size phase values")
 
 # A thread's workspace. It starts with its streams, and `rule`, `stages` and the clock say what its
-# constants were prepared for. Those and `row_state` are stored in the arithmetic's type.
+# constants were prepared for. Those and `row_state` are stored in the arithmetic's type. `panel` is
+# its memory for an outer product, and `unit_size` the elements in one unit of that pass's ranges.
 FRAME = words(
     "",
     "",

@@ -72,6 +72,7 @@ def _next_duplicate(p: Any, position: int) -> int:
 
 @inlined
 def _has_terms(p: Any, position: int) -> bool:
+    """Whether this row must be weighted or summed in a tile, and cannot be read in place."""
     return p.row_weights != 0 or _next_duplicate(p, position) != 0
 
 
@@ -239,7 +240,8 @@ def update(frame: int, job_at: int, task_at: int, span: int, begin: int, end: in
     job, p = record(job_at, JOB), record(span, SPAN)
     stages = record(p.stages, STAGES)
     prepare(frame, job, p, stages, p.sums)
-    zeroes = job.zero_grads and not (p.offsets or p.left)  # bags wait for the whole pass
+    # Many rows read each bag, so bags are zeroed after the pass. Factors are never zeroed.
+    zeroes = job.zero_grads and not (p.offsets or p.left)
     has_extras = p.ema or p.copy or zeroes or record(frame, FRAME).conditioned
     in_place = stages.is_wide and not (has_extras or stages.planes or stages.estimate)
 

@@ -30,6 +30,7 @@ def _table_bits(rows: int) -> int:
 
 @inlined
 def _chain_duplicates(p: Any, table_at: int) -> None:
+    """List each distinct row's first position, and link each position to the row's next one."""
     bits, distinct = _table_bits(p.row_count), 0
     memset(table_at, -1, 4 << bits)
     memset(p.next, 0, 4 * p.row_count)
@@ -59,7 +60,7 @@ def _number_bags(p: Any) -> None:
 
 @inlined
 def _list_mask(p: Any) -> None:
-    """With no branch, since a mask is hard to predict."""
+    """List the rows where the mask is true, with no branch, since a mask is hard to predict."""
     first, mask, count = pointer(p.first, np.int32), pointer(p.mask, np.uint8), 0
     for row in range(p.size // p.row_width):
         first[count] = row
@@ -69,6 +70,7 @@ def _list_mask(p: Any) -> None:
 
 @inlined
 def _list_bytes(p: Any) -> int:
+    """For the int32 arrays `first`, `next` and `bag`. A mask needs only `first`."""
     return 4 * (p.size // p.row_width) if p.mask else 12 * p.row_count
 
 
@@ -82,7 +84,7 @@ def open_sources(job_at: int) -> int:
             total, most = total + _list_bytes(p), max(most, p.row_count)
         elif p.left:
             job.panel_bytes = max(job.panel_bytes, panel_bytes(p))
-    # The hash table is done with before the first panel is needed.
+    # The hash table and the panels share memory, since all rows are listed before any pass.
     shared = max(4 << _table_bits(most), job.threads * job.panel_bytes + 64)
     memory = _malloc(shared + total) if most < 2**31 else 0
     job.panels, positions = memory + 63 & -64, memory + shared

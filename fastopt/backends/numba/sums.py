@@ -75,11 +75,8 @@ def factor_stages(element: Element, real: np.dtype) -> dict[str, int]:
 
 def sum_bands(frame: int, job_at: int, task_at: int, span: int, begin: int, end: int) -> int:
     p = record(span, SPAN)
-    stages, width, (_, rows_at, bands_at) = (
-        record(p.stages, STAGES),
-        p.matrix_columns,
-        scratch_of(p),
-    )
+    stages, width = record(p.stages, STAGES), p.matrix_columns
+    _, rows_at, bands_at = scratch_of(p)
     size = stages.real_size
     prepare(frame, record(job_at, JOB), p, stages, 0)
     is_conditioned = record(frame, FRAME).conditioned

@@ -43,9 +43,7 @@ class MuonJudge(Judge):
                 distance = float(np.linalg.norm(_as_matrix(span, x) - wanted))
                 if not distance <= budget and budget < math.inf:
                     self.fail("the distance of X", distance, f"at most {budget}")
-            if not np.isfinite(
-                x
-            ).all():  # the iteration overflowed, which leaves nothing to judge by
+            if not np.isfinite(x).all():  # an overflow in the iteration leaves nothing to judge by
                 return False
         x = muon.scaled(rule, x, (span.whole or span).shape)
         moments = (now._replace(totals=x[own.piece.elements]) for own in self.before)

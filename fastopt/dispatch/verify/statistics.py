@@ -34,11 +34,10 @@ class SumsJudge(Judge):
     def compare_step(self, now: step.Moment) -> bool:
         assert self.span.sums is not None
         now = now._replace(totals=memory_of(self.span.sums).take(self.span.sums, slice(sums.ROWS)))
-        old, self._factors = self._factors, self._read_factors()
+        old = self._factors
+        new = self._factors = self._read_factors()
         if self._has_all:
-            is_spoilt = bool(
-                old and self._factors and self._compare_factors(old, self._factors, now)
-            )
+            is_spoilt = bool(old and new and self._compare_factors(old, new, now))
             self._compare_totals(now, is_spoilt)
         return super().compare_step(now)
 
@@ -73,9 +72,8 @@ class SumsJudge(Judge):
     def _compare_totals(self, now: step.Moment, is_spoilt: bool) -> None:
         self.require("the tensor's size", now.totals[sums.SIZE], self.span.weights.size)
         found = np.sqrt(now.totals[sums.SQUARES :])
-        measured = list(
-            zip(*(self.advance(own, now)[1].measured for own in self.before), strict=True)
-        )
+        by_piece = [self.advance(own, now)[1].measured for own in self.before]
+        measured = list(zip(*by_piece, strict=True))
         # The squares are float64, and may overflow or flush to zero.
         norms = [np.sqrt(sum(np.square(x.value).sum() for x in pieces)) for pieces in measured]
         flushed = math.sqrt(self.span.weights.size * np.finfo(FLOAT64).tiny)
