@@ -15,6 +15,7 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define ASSUME(condition) ((condition) ? (void)0 : __builtin_unreachable())
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 /* The norm is summed in chunks of this many elements, counted from each parameter's start. */
@@ -117,6 +118,7 @@ typedef struct {
 /* Kernels multiply whole strips of columns, so they may write this far outside a rectangle's row.
  */
 enum { WIDEST_STRIP = 32 };
+enum { PACKED_ROWS = 32 }; /* of the left factor, which a thread's scratch holds at once */
 
 INLINE int64_t height_of(const fastopt_param *p) { return p->size / p->row_width; }
 
@@ -163,8 +165,8 @@ typedef struct {
     void (*sum_chunks)(const slice *slice, const step_extras *extras, preparation_cache *cache);
     void (*widen_weights)(const fastopt_param *param, void *copy);
     /* For outer products: see loop/products.h. */
-    void (*pack_factors)(const fastopt_param *param, void *packed);
-    void (*multiply)(const fastopt_param *param, const void *packed, rectangle part);
+    void (*pack_right)(const fastopt_param *param, void *packed);
+    void (*multiply)(const fastopt_param *param, const void *right, void *scratch, rectangle part);
     void (*sum_gram)(const void *factor, int dtype, int64_t batch, int64_t length, void *gram,
                      void *scratch);
     const rule_traits *const *rules; /* by kind */

@@ -28,18 +28,21 @@ static size_t panel_bytes_of(const fastopt_param *p, const fastopt_options *o) {
     return whole_lines((size_t)(most + 2 * MARGIN) * real_size(p));
 }
 
+static size_t scratch_bytes_of(const fastopt_param *p) {
+    return (size_t)p->row_count * PACKED_ROWS * real_size(p);
+}
+
 /* The Gram matrices take one thread and float64, so they must save much arithmetic to be faster. */
 static bool gram_is_faster(const fastopt_param *p) {
     return p->row_count <= p->size / (8 * (height_of(p) + p->row_width));
 }
 
 source_bytes fastopt_product_bytes(const fastopt_param *p, const fastopt_options *o) {
-    size_t batch = (size_t)p->row_count, threads = o->parallel_for ? (size_t)o->threads : 0;
-    size_t packed = batch * (size_t)(height_of(p) + p->row_width + WIDEST_STRIP) * real_size(p);
-    size_t panels = (size_t)smaller(larger((int64_t)threads, 1), FASTOPT_MAX_THREADS);
+    size_t batch = (size_t)p->row_count;
+    size_t packed = batch * (size_t)(p->row_width + WIDEST_STRIP) * real_size(p);
     size_t grams = gram_is_faster(p) ? batch * (2 * batch + FASTOPT_BLOCK) * sizeof(double) : 0;
-    panels *= panel_bytes_of(p, o);
-    return (source_bytes){library_for(p, o) ? 0 : packed, panels > grams ? panels : grams};
+    return (source_bytes){library_for(p, o) ? 0 : packed, grams,
+                          scratch_bytes_of(p) + panel_bytes_of(p, o)};
 }
 
 /* With L and R the factors, the squared norm is the sum of (L L')[a][b] (R R')[a][b]. It is -1
@@ -62,17 +65,17 @@ static double squared_norm_by_gram(const fastopt_param *p, double *scratch) {
 }
 
 outer_product fastopt_open_product(const fastopt_param *p, const fastopt_options *o, bool measures,
-                                   void *own, void *shared) {
+                                   void *own, void *shared, size_t per_thread) {
     outer_product product = {
         .multiply = library_for(p, o),
         .kernels = fastopt_kernels(p->grad_dtype),
         .packed = own,
         .panel = panel_of(p, o),
         .panels = shared,
-        .panel_bytes = panel_bytes_of(p, o),
+        .panel_bytes = per_thread,
         .squared_norm = measures && gram_is_faster(p) ? squared_norm_by_gram(p, shared) : -1,
     };
-    if (!product.multiply) product.kernels->pack_factors(p, own);
+    if (!product.multiply) product.kernels->pack_right(p, own);
     return product;
 }
 
@@ -87,9 +90,10 @@ int64_t fastopt_panel_end(const fastopt_param *p, const outer_product *product, 
     return divide_up(larger(end, begin + 1), FASTOPT_BLOCK) * FASTOPT_BLOCK;
 }
 
-static void multiply(const fastopt_param *p, const outer_product *product, rectangle part) {
+static void multiply(const fastopt_param *p, const outer_product *product, char *scratch,
+                     rectangle part) {
     if (!product->multiply) {
-        product->kernels->multiply(p, product->packed, part);
+        product->kernels->multiply(p, product->packed, scratch, part);
         return;
     }
     product->multiply(&(fastopt_product){element_at(p->left, p->grad_dtype, part.row),
@@ -101,12 +105,13 @@ static void multiply(const fastopt_param *p, const outer_product *product, recta
 void *fastopt_fill_panel(const fastopt_param *p, const outer_product *product, int thread,
                          int64_t begin, int64_t end) {
     int64_t width = p->row_width, size = (int64_t)real_size(p);
-    char *panel = product->panels + (size_t)thread * product->panel_bytes + MARGIN * size;
+    char *scratch = product->panels + (size_t)thread * product->panel_bytes;
+    char *panel = scratch + scratch_bytes_of(p) + MARGIN * size;
     /* Part of a row, then whole rows, then part of a row. Each overwrites what the last spilt. */
     for (int64_t at = start_of(p, begin); at < end;) {
         int64_t column = at % width, columns = smaller(width - column, end - at);
         int64_t rows = columns == width ? (end - at) / width : 1;
-        multiply(p, product,
+        multiply(p, product, scratch,
                  (rectangle){at / width, rows, column, columns, panel + (at - begin) * size});
         at += rows * columns;
     }

@@ -4,21 +4,32 @@
 /* A hash table this empty rarely probes twice, which keeps its branches predictable. */
 static int table_bits(int64_t rows) { return 66 - __builtin_clzll((uint64_t)rows | 1); }
 
-static void chain_duplicates(const fastopt_param *p, distinct_rows *found, int32_t *table) {
+INLINE size_t slot_of(int64_t row, int bits) {
+    return (uint64_t)row * 0x9E3779B97F4A7C15u >> (64 - bits);
+}
+
+/* Whether a row has come before is hard to predict, so no branch depends on it. */
+static void chain_duplicates(const fastopt_param *p, distinct_rows *found, uint32_t *table) {
+    enum { AHEAD = 24 }; /* a long list's table is larger than the cache */
+    const int64_t *rows = p->rows;
+    int32_t *first = found->first, *next = found->next;
     int bits = table_bits(p->row_count);
-    size_t mask = ((size_t)1 << bits) - 1;
+    size_t mask = ((size_t)1 << bits) - 1, count = 0;
     memset(table, -1, (mask + 1) * sizeof *table);
-    memset(found->next, 0, (size_t)p->row_count * sizeof *found->next);
-    for (int32_t position = 0; position < p->row_count; position++) {
-        int64_t row = p->rows[position];
-        size_t slot = (uint64_t)row * 0x9E3779B97F4A7C15u >> (64 - bits);
-        while (table[slot] >= 0 && p->rows[table[slot]] != row) slot = (slot + 1) & mask;
-        if (table[slot] < 0)
-            found->first[found->count++] = position;
-        else
-            found->next[table[slot]] = position;
-        table[slot] = position; /* the end of this row's chain */
+    for (uint32_t position = 0, end = (uint32_t)p->row_count; position < end; position++) {
+        if (position + AHEAD < end)
+            __builtin_prefetch(table + slot_of(rows[position + AHEAD], bits));
+        size_t slot = slot_of(rows[position], bits);
+        uint32_t last; /* the end of this row's chain, which for a new row is this position */
+        while (last = table[slot] < position ? table[slot] : position,
+               UNLIKELY(rows[last] != rows[position]))
+            slot = (slot + 1) & mask;
+        table[slot] = position;
+        next[last] = first[count] = (int32_t)position;
+        next[position] = 0;
+        count += last == position;
     }
+    found->count = (int64_t)count;
 }
 
 static void number_bags(const fastopt_param *p, int32_t *bag) {
@@ -38,9 +49,9 @@ static distinct_rows list_mask(const fastopt_param *p, int32_t *first) {
 }
 
 source_bytes fastopt_rows_bytes(const fastopt_param *p) {
-    if (p->mask) return (source_bytes){(size_t)height_of(p) * sizeof(int32_t), 0};
+    if (p->mask) return (source_bytes){(size_t)height_of(p) * sizeof(int32_t), 0, 0};
     return (source_bytes){(p->offsets ? 3 : 2) * (size_t)p->row_count * sizeof(int32_t),
-                          sizeof(int32_t) << table_bits(p->row_count)};
+                          sizeof(int32_t) << table_bits(p->row_count), 0};
 }
 
 distinct_rows fastopt_find_rows(const fastopt_param *p, void *own, void *shared) {

@@ -26,13 +26,19 @@ INLINE f32v decode_int8(u8v codes, float scale, bool is_signed) {
     return (f32v)((u32v)magnitude | (shifted & F32_SIGN));
 }
 
-/* The smallest scale under which the block's largest value, rounded up, still has a code. */
-INLINE float block_scale(const float *values, int n, bool is_signed) {
-    i32v peak = {0};
+/* New values wait in `block`, since their codes depend on the largest of them. Returns each lane's
+ * largest so far, as bits. */
+INLINE i32v add_to_block(float *block, i32v peak, const float *values, int n, bool is_signed) {
     EACH_VECTOR (i, n, FLOAT_LANES) {
-        u32v bits = (u32v)load_f32(values + i, n - i);
-        peak = maximum_i32(peak, (i32v)(is_signed ? bits & ~F32_SIGN : bits));
+        f32v x = load_f32(values + i, n - i);
+        store_f32(block + i, x, FLOAT_LANES);
+        peak = maximum_i32(peak, (i32v)(is_signed ? (u32v)x & ~F32_SIGN : (u32v)x));
     }
+    return peak;
+}
+
+/* The smallest scale under which the block's largest value, rounded up, still has a code. */
+INLINE float block_scale(i32v peak, bool is_signed) {
     int64_t top = largest_lane(peak), lowest = is_signed ? 7 << 23 : 0;
     int64_t bits = is_signed ? ((top + 0x200000) & F32_EXPONENT) - (15 << 23)
                              : ((top + 0xFFFFF) & ~0xFFFFF) - (255 << CODE_SHIFT);
@@ -47,13 +53,19 @@ INLINE float block_scale(const float *values, int n, bool is_signed) {
 INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale, bool is_signed,
                          uint32_t phase, int64_t at) {
     u32v base = (u32v){0} + bits_of(scale), nudge[16 / FLOAT_LANES];
+    u32v origin = is_signed ? base : base + (128 << CODE_SHIFT); /* packing is signed */
     for (int part = 0; part < 16 / FLOAT_LANES; part++)
-        nudge[part] = (even_noise(phase, at + part * FLOAT_LANES) >> (32 - CODE_SHIFT)) - base;
-    EACH_VECTOR (i, n, FLOAT_LANES) {
-        u32v bits = (u32v)load_f32(values + i, n - i);
-        u32v lifted = is_signed ? (u32v)((f32v)(bits & ~F32_SIGN) + scale)
-                                : (u32v)maximum_i32((i32v)bits, (i32v)base);
-        u32v code = (lifted + nudge[i % 16 / FLOAT_LANES]) >> CODE_SHIFT;
-        store_u8(codes + i, narrow_u8(is_signed ? code | (bits >> 24 & 0x80) : code), n - i);
+        nudge[part] = (even_noise(phase, at + part * FLOAT_LANES) >> (32 - CODE_SHIFT)) - origin;
+    EACH_VECTOR (start, n, 4 * FLOAT_LANES) {
+        i32v bits[4], code[4];
+        EACH_VECTOR (j, 4, 1) {
+            int i = start + j * FLOAT_LANES;
+            bits[j] = i < n ? (i32v)load_f32(values + i, n - i) : (i32v){0};
+            u32v lifted = is_signed ? (u32v)((f32v)((u32v)bits[j] & ~F32_SIGN) + scale)
+                                    : (u32v)maximum_i32(bits[j], (i32v)base);
+            code[j] = (i32v)(lifted + nudge[j % LENGTH(nudge)]) >> CODE_SHIFT;
+        }
+        u32v top_bits = (is_signed ? pack_bytes(bits) : ~(u32v){0}) & 0x80808080;
+        store_packed(codes + start, pack_bytes(code) ^ top_bits, n - start);
     }
 }

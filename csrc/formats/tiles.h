@@ -116,27 +116,19 @@ INLINE real *read_state(tile *t, const fastopt_param *p, int slot, int dtype, bo
     return from_floats(t, n);
 }
 
-/* Narrows a tile of state to float32, and returns its int8 scale. This is separate from write_state
- * so that the processor can do other work while it waits for the scale. */
-INLINE float settle_state(tile *t, int dtype, bool is_signed, int n) {
-    if (dtype == WIDE) return 0;
-    const float *values = to_floats(t, t->values, n);
-    return dtype == FASTOPT_INT8 ? block_scale(values, n, is_signed) : 0;
-}
-
-INLINE void write_state(tile *t, const fastopt_param *p, int slot, int dtype, bool is_signed,
-                        float scale, uint32_t phase, int64_t at, int n) {
-    if (dtype == WIDE) return;
-    const float *values = floats_of(t);
-    if (dtype == FASTOPT_INT8) {
-        p->scales[slot][(uint64_t)at / TILE] = scale;
-        encode_block((uint8_t *)p->state[slot] + at, values, n, scale, is_signed, phase, at);
-        return;
-    }
+INLINE void write_bf16_state(const float *values, const fastopt_param *p, int slot, uint32_t phase,
+                             int64_t at, int n) {
     uint16_t *to = (uint16_t *)p->state[slot] + at;
     u32v noise = even_noise(phase, at);
     EACH_VECTOR (i, n, FLOAT_LANES) {
         store_u16(to + i, round_bf16_stochastically(load_f32(values + i, n - i), noise), n - i);
         noise = next_noise(noise);
     }
+}
+
+/* `block` and `peak` are from add_to_block. */
+INLINE void write_int8_state(const float *block, i32v peak, const fastopt_param *p, int slot,
+                             bool is_signed, uint32_t phase, int64_t at, int n) {
+    float scale = p->scales[slot][(uint64_t)at / TILE] = block_scale(peak, is_signed);
+    encode_block((uint8_t *)p->state[slot] + at, block, n, scale, is_signed, phase, at);
 }

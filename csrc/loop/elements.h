@@ -53,7 +53,10 @@ INLINE loop_shape shape_of(const rule_traits *traits, int state_count, int reduc
 
 INLINE bool is_per_row(loop_shape shape, int s) { return shape.row_states >> s & 1; }
 
-#define EACH_STATE(s, shape) _Pragma("GCC unroll 4") for (int s = 0; s < (shape).state_count; s++)
+/* The constant bound lets Clang unroll it before it inlines, and so keep state in registers. */
+#define EACH_STATE(s, shape)                                        \
+    _Pragma("GCC unroll 4") for (int s = 0; s < FASTOPT_MAX_STATES; \
+                                 s++) if (s < (shape).state_count)
 
 typedef vec (*element_rule)(const void *constants, element *e);
 

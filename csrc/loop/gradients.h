@@ -9,7 +9,7 @@ typedef struct {
     int64_t start;              /* in `grad` */
     const distinct_rows *terms; /* set if it is a sum of rows, or is weighted */
     int32_t position;           /* of the first term */
-    const real *sum;            /* of the terms, if that is at hand */
+    const real *values;         /* all of the run, if it has been read already */
 } gradient_run;
 
 INLINE int64_t row_at(const fastopt_param *p, int32_t position) {
@@ -34,31 +34,43 @@ INLINE real weight_of_term(const fastopt_param *p, int32_t position) {
     return ((const float *)p->row_weights)[position];
 }
 
-INLINE void add_term(real *sum, const real *term, real weight, bool is_first, int i, int left) {
-    vec x = weight * load_real(term + i, left);
-    store_real(sum + i, is_first ? x : load_real(sum + i, LANES) + x, LANES);
+/* Sums a strip of up to TERM_STRIP columns in registers. */
+enum { TERM_STRIP = 4 * LANES };
+INLINE void add_strips(real *sum, const fastopt_param *p, int dtype, const distinct_rows *rows,
+                       int32_t position, int64_t column, int n) {
+    vec total[4];
+    EACH_VECTOR (j, 4, 1) total[j] = splat(-0.0f); /* adding it changes nothing, not even -0 */
+    do {
+        tile t;
+        int64_t at = start_of_term(p, rows, position) + column;
+        const real *term = read_floats(&t, p->grad, dtype, at, n);
+        real weight = weight_of_term(p, position);
+        EACH_VECTOR (j, 4, 1)
+            if (j * LANES < n) total[j] += weight * load_real(term + j * LANES, n - j * LANES);
+    } while ((position = rows->next[position]) != 0);
+    EACH_VECTOR (j, 4, 1) store_real(sum + j * LANES, total[j], LANES);
 }
 
 NOINLINE const real *add_terms(tile *sum, const fastopt_param *p, const distinct_rows *rows,
                                int32_t first, int64_t column, int n) {
-    int32_t position = first;
-    int whole = n & -LANES;
-    do {
-        tile t;
-        int64_t at = start_of_term(p, rows, position) + column;
-        const real *term = read_floats(&t, p->grad, p->grad_dtype, at, n);
-        real weight = weight_of_term(p, position);
-        for (int i = 0; i < whole; i += LANES)
-            add_term(sum->values, term, weight, position == first, i, LANES);
-        if (whole < n) add_term(sum->values, term, weight, position == first, whole, n - whole);
-    } while ((position = rows->next[position]) != 0);
+    for (int i = 0; i < n; i += TERM_STRIP) {
+        real *to = sum->values + i;
+        if (p->grad_dtype != WIDE)
+            add_strips(to, p, p->grad_dtype, rows, first, column + i,
+                       (int)smaller(TERM_STRIP, n - i));
+        else if (n - i < TERM_STRIP)
+            add_strips(to, p, WIDE, rows, first, column + i, n - i);
+        else
+            add_strips(to, p, WIDE, rows, first, column + i, TERM_STRIP);
+    }
     return sum->values;
 }
 
 INLINE const real *read_gradient(tile *t, const fastopt_param *p, int dtype, gradient_run run,
                                  int64_t column, int n) {
+    if (run.values) return run.values;
     if (!run.terms) return read_floats(t, p->grad, dtype, run.start + column, n);
-    return run.sum ? run.sum : add_terms(t, p, run.terms, run.position, column, n);
+    return add_terms(t, p, run.terms, run.position, column, n);
 }
 
 /* Not for bags, whose values other rows have yet to read. */

@@ -158,11 +158,11 @@ INLINE prepared prepare(const fastopt_param *p, storage f, const step_extras *ex
               .rule = cache->constants},
         .noise =
             is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, step, f.shape.state_count),
-        .ema_rate = (real)(1 - rule->ema_decay),
-        .ema_dither = (real)ema_noise * EPSILON,
         .earlier_steps = cache->needs.earlier_steps,
-        .zero_grads = zeroes,
-        .has_extras = p->ema || p->copy || zeroes,
+        .extras = {.param = p->ema || p->copy || zeroes ? p : NULL,
+                   .ema_rate = (real)(1 - rule->ema_decay),
+                   .ema_dither = (real)ema_noise * EPSILON,
+                   .zero_grads = zeroes},
     };
 }
 
@@ -177,7 +177,7 @@ static bool update_slice(const slice *s, const step_extras *extras, preparation_
 
     bool held = false;
     int64_t at = s->begin;
-    if (!is_wide(f) || step.has_extras) {
+    if (!is_wide(f) || has_extras(&step)) {
         at += (s->end - s->begin) / TILE * TILE;
         held = tile_loop_for(loop, f)(loop, &step, f, s->begin, at);
     }
@@ -214,5 +214,5 @@ static void widen_weights(const fastopt_param *p, void *copy) {
 }
 
 const kernel_set KERNEL_SET = {update_slice,       measure_slice, sum_bands,     sum_columns,
-                               advance_factors,    sum_chunks,    widen_weights, pack_factors,
+                               advance_factors,    sum_chunks,    widen_weights, pack_right,
                                multiply_rectangle, sum_gram,      traits,        LENGTH(traits)};

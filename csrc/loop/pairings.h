@@ -7,11 +7,11 @@ typedef bool (*tile_loop)(rule_loop loop, const prepared *step, storage f, int64
 typedef bool (*row_loop)(rule_loop loop, const prepared *step, storage f, const slice *s);
 
 static bool any_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin, int64_t end) {
-    return update_whole_tiles(loop, step, f, begin, end);
+    return update_whole_tiles(loop, step, f, begin, end, TILE);
 }
 
 static bool any_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
-    return update_rows(loop, step, f, s);
+    return update_rows(loop, step, f, s, s->param->row_width);
 }
 
 #define F32 FASTOPT_FLOAT32
@@ -59,18 +59,39 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const slic
 #define EACH_HOT_ROW_LOOP(X)
 #endif
 
-#define DEFINE_TILE_LOOP(name, rule, constant)                                       \
-    static bool name(rule_loop loop, const prepared *step, storage f, int64_t begin, \
-                     int64_t end) {                                                  \
-        (void)loop, (void)f;                                                         \
-        return update_whole_tiles(rule##_inlined, step, constant, begin, end);       \
+/* No store can alias these copies, so their fields need no loading again. */
+#define WITH_OWN_STEP(name)                               \
+    name##_constants constants;                           \
+    memcpy(&constants, shared->k.rule, sizeof constants); \
+    fastopt_param param = *shared->param;                 \
+    prepared step = *shared;                              \
+    step.k.rule = &constants, step.param = &param;
+
+#define DEFINE_TILE_LOOP(name, rule, constant)                                             \
+    static bool name(rule_loop loop, const prepared *shared, storage f, int64_t begin,     \
+                     int64_t end) {                                                        \
+        (void)loop, (void)f;                                                               \
+        WITH_OWN_STEP(rule)                                                                \
+        return update_whole_tiles(rule##_inlined, &step, constant, begin, end, 4 * LANES); \
     }
 EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
 
-#define DEFINE_ROW_LOOP(name, rule, constant)                                           \
-    static bool name(rule_loop loop, const prepared *step, storage f, const slice *s) { \
-        (void)loop, (void)f;                                                            \
-        return update_rows(rule##_inlined, step, constant, s);                          \
+/* The same loop for each range of widths, in which the compiler can drop its inner loops. */
+INLINE bool update_short_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
+    int64_t width = s->param->row_width;
+    ASSUME(width >= 1 && width <= TILE);
+    if (width == 1) return update_rows(loop, step, f, s, 1);
+    if (width < LANES) return update_rows(loop, step, f, s, width);
+    return update_rows(loop, step, f, s, width);
+}
+
+#define DEFINE_ROW_LOOP(name, rule, constant)                                             \
+    static bool name(rule_loop loop, const prepared *shared, storage f, const slice *s) { \
+        (void)loop, (void)f;                                                              \
+        int64_t width = s->param->row_width;                                              \
+        if (width > TILE) return update_rows(rule##_inlined, shared, constant, s, width); \
+        WITH_OWN_STEP(rule)                                                               \
+        return update_short_rows(rule##_inlined, &step, constant, s);                     \
     }
 EACH_HOT_ROW_LOOP(DEFINE_ROW_LOOP)
 

@@ -8,30 +8,29 @@
 enum { BLOCK_ROWS = 4, STRIP = 2 * LANES };
 
 /* Packed, `grad` comes in strips of columns, each with its samples one after another, and zeros
- * past the last column. After it comes the transpose of `left`. */
-INLINE int64_t packed_strips(const fastopt_param *p) {
-    return divide_up(p->row_width, STRIP) * STRIP * p->row_count;
-}
-
-static void pack_factors(const fastopt_param *p, void *packed) {
-    int64_t batch = p->row_count, height = height_of(p), width = p->row_width;
-    real *strip = packed, *left = strip + packed_strips(p);
-    tile t;
+ * past the last column. */
+static void pack_right(const fastopt_param *p, void *packed) {
+    int64_t batch = p->row_count, width = p->row_width;
+    real *strip = packed;
     for (int64_t column = 0; column < width; column += STRIP) {
         int n = (int)smaller(STRIP, width - column);
         for (int64_t b = 0; b < batch; b++, strip += STRIP) {
+            tile t;
             const real *x = read_floats(&t, p->grad, p->grad_dtype, b * width + column, n);
             store_real(strip, load_real(x, n), LANES);
             store_real(strip + LANES, n > LANES ? load_real(x + LANES, n - LANES) : splat(0),
                        LANES);
         }
     }
-    for (int64_t row = 0; row < height; row += TILE) {
-        int n = (int)smaller(TILE, height - row);
-        for (int64_t b = 0; b < batch; b++) {
-            const real *x = read_floats(&t, p->left, p->grad_dtype, b * height + row, n);
-            for (int i = 0; i < n; i++) left[(row + i) * batch + b] = x[i];
-        }
+}
+
+/* PACKED_ROWS places for each sample. Each thread packs its own rows, since a narrow matrix's left
+ * factor may be larger than its weights. */
+INLINE void pack_left(const fastopt_param *p, real *packed, int64_t row, int rows) {
+    for (int64_t b = 0, height = height_of(p); b < p->row_count; b++, packed += PACKED_ROWS) {
+        tile t;
+        const real *x = read_floats(&t, p->left, p->grad_dtype, b * height + row, rows);
+        EACH_VECTOR (i, rows, LANES) store_real(packed + i, load_real(x + i, rows - i), LANES);
     }
 }
 
@@ -39,11 +38,11 @@ INLINE void multiply_block(real *out, int64_t width, const real *left, const rea
                            int64_t batch, int rows) {
     vec sums[BLOCK_ROWS][2];
     EACH_VECTOR (i, rows, 1) sums[i][0] = sums[i][1] = splat(0);
-    for (int64_t b = 0; b < batch; b++, strip += STRIP) {
+    for (int64_t b = 0; b < batch; b++, strip += STRIP, left += PACKED_ROWS) {
         vec low = load_real(strip, LANES), high = load_real(strip + LANES, LANES);
         EACH_VECTOR (i, rows, 1) {
-            sums[i][0] += left[i * batch + b] * low;
-            sums[i][1] += left[i * batch + b] * high;
+            sums[i][0] += left[i] * low;
+            sums[i][1] += left[i] * high;
         }
     }
     EACH_VECTOR (i, rows, 1) {
@@ -53,18 +52,22 @@ INLINE void multiply_block(real *out, int64_t width, const real *left, const rea
 }
 
 /* The last strip may spill into the start of the next row, so it goes first. */
-static void multiply_rectangle(const fastopt_param *p, const void *packed, rectangle part) {
+static void multiply_rectangle(const fastopt_param *p, const void *right, void *scratch,
+                               rectangle part) {
     int64_t batch = p->row_count, width = p->row_width;
     int64_t first = part.column & -STRIP, last = (part.column + part.columns - 1) & -STRIP;
-    const real *left = (const real *)packed + packed_strips(p) + part.row * batch;
-    for (int64_t turn = first - STRIP; turn < last; turn += STRIP) {
-        int64_t column = turn < first ? last : turn, i = 0;
-        const real *strip = (const real *)packed + column * batch;
-        real *out = (real *)part.out + (column - part.column);
-        for (; i + BLOCK_ROWS <= part.rows; i += BLOCK_ROWS)
-            multiply_block(out + i * width, width, left + i * batch, strip, batch, BLOCK_ROWS);
-        for (; i < part.rows; i++)
-            multiply_block(out + i * width, width, left + i * batch, strip, batch, 1);
+    real *left = scratch;
+    for (int64_t row = 0; row < part.rows; row += PACKED_ROWS) {
+        int rows = (int)smaller(PACKED_ROWS, part.rows - row);
+        pack_left(p, left, part.row + row, rows);
+        for (int64_t turn = first - STRIP; turn < last; turn += STRIP) {
+            int64_t column = turn < first ? last : turn, i = 0;
+            const real *strip = (const real *)right + column * batch;
+            real *out = (real *)part.out + row * width + (column - part.column);
+            for (; i + BLOCK_ROWS <= rows; i += BLOCK_ROWS)
+                multiply_block(out + i * width, width, left + i, strip, batch, BLOCK_ROWS);
+            for (; i < rows; i++) multiply_block(out + i * width, width, left + i, strip, batch, 1);
+        }
     }
 }
 

@@ -15,17 +15,24 @@ typedef bool (*rule_loop)(loop_shape shape, const step_constants *k, const opera
 typedef void (*rule_measure)(loop_shape shape, const step_constants *k, const operands *x, int n,
                              measurement *m);
 
+/* What follows the update of a tile: an average, a copy, and zeroing. */
+typedef struct {
+    const fastopt_param *param; /* NULL if there is none of them */
+    real ema_rate;              /* 1 - ema_decay */
+    real ema_dither;            /* within EPSILON / 2 of zero */
+    bool zero_grads;
+} tile_extras;
+
 /* One parameter, ready for one step. */
 typedef struct {
     const fastopt_param *param;
     step_constants k;
     noise_phases noise;
-    real ema_rate;         /* 1 - ema_decay */
-    real ema_dither;       /* within EPSILON / 2 of zero */
     int32_t earlier_steps; /* in a WINDOW_SUM */
-    bool zero_grads;
-    bool has_extras; /* an average, a copy or zeroing */
+    tile_extras extras;
 } prepared;
+
+INLINE bool has_extras(const prepared *step) { return step->extras.param; }
 
 typedef struct {
     int64_t at, length; /* in the parameter */
@@ -34,7 +41,7 @@ typedef struct {
 
 INLINE bool is_wide(storage f) {
     bool wide = f.weights == WIDE && f.grad == WIDE;
-    for (int s = 0; s < f.shape.state_count; s++) wide &= f.state[s] == WIDE;
+    EACH_STATE (s, f.shape) wide &= f.state[s] == WIDE;
     return wide;
 }
 
@@ -54,18 +61,17 @@ INLINE void update_average(real *average, const real *weights, real rate, real d
     }
 }
 
-NOINLINE void apply_extras(const prepared *step, const real *weights, run r, int64_t column,
-                           int n) {
-    const fastopt_param *p = step->param;
+NOINLINE void apply_extras(tile_extras extras, const real *weights, run r, int64_t column, int n) {
+    const fastopt_param *p = extras.param;
     if (p->ema) {
         real *average = (real *)p->ema + r.at + column;
         if (n == TILE) /* a constant size unrolls */
-            update_average(average, weights, step->ema_rate, step->ema_dither, TILE);
+            update_average(average, weights, extras.ema_rate, extras.ema_dither, TILE);
         else
-            update_average(average, weights, step->ema_rate, step->ema_dither, n);
+            update_average(average, weights, extras.ema_rate, extras.ema_dither, n);
     }
     if (p->copy) write_floats(weights, p->copy, p->copy_dtype, r.at + column, n);
-    if (step->zero_grads) zero_gradient(p, p->grad_dtype, r.gradient, column, n);
+    if (extras.zero_grads) zero_gradient(p, p->grad_dtype, r.gradient, column, n);
 }
 
 INLINE real mean_square_of_row(const prepared *step, storage f, run r) {
@@ -99,29 +105,59 @@ INLINE operands decode(tiles *t, const fastopt_param *p, storage f, operands x, 
     return x;
 }
 
-INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operands x, run r,
-                        int64_t column, int n) {
+#ifndef __clang__ /* GCC cannot see that update_tile reads only the blocks that it has written */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+/* Takes `part` elements at a time from decoding to encoding, where `part` divides `n`. A few
+ * vectors stay in registers, and their conversions overlap the rule's divisions. */
+INLINE bool update_tile(rule_loop loop, const prepared *step, storage f, operands given, run r,
+                        int64_t column, int n, int part) {
     const fastopt_param *p = step->param;
-    int64_t at = r.at + column;
-    tiles t;
-    x = decode(&t, p, f, x, r, column, n);
-    if (f.shape.reductions & WINDOW_SUM) {
-        x.history = (real *)p->history + at;
-        x.planes = step->earlier_steps;
-        x.plane_size = p->size;
+    const noise_phases *noise = &step->noise;
+    int64_t start = r.at + column;
+    _Alignas(64) real new_weights[TILE];
+    _Alignas(64) float blocks[FASTOPT_MAX_STATES][TILE];
+    i32v peaks[FASTOPT_MAX_STATES] = {{0}};
+    bool held = false;
+#pragma GCC unroll 1
+    for (int done = 0; done < n; done += part) {
+        int64_t at = start + done;
+        tiles t;
+        operands x = decode(&t, p, f, given, r, column + done, part);
+        if (f.shape.reductions & WINDOW_SUM) {
+            x.history = (real *)p->history + at;
+            x.planes = step->earlier_steps;
+            x.plane_size = p->size;
+        }
+
+        held |= loop(f.shape, &step->k, &x, part);
+
+        if (f.weights != WIDE && has_extras(step))
+            write_floats(x.weights, new_weights, WIDE, done, part);
+        write_weights(&t.weights, p, f.weights, f.has_low_bits, noise->weights, at, part);
+        EACH_STATE (s, f.shape) {
+            if (f.state[s] == WIDE) continue;
+            const float *values = to_floats(&t.state[s], t.state[s].values, part);
+            if (f.state[s] == FASTOPT_INT8)
+                peaks[s] = add_to_block(blocks[s] + done, peaks[s], values, part, f.is_signed[s]);
+            else
+                write_bf16_state(values, p, s, noise->state[s], at, part);
+        }
     }
-
-    bool held = loop(f.shape, &step->k, &x, n);
-
-    float scale[FASTOPT_MAX_STATES] = {0};
-    EACH_STATE (s, f.shape) scale[s] = settle_state(&t.state[s], f.state[s], f.is_signed[s], n);
-    write_weights(&t.weights, p, f.weights, f.has_low_bits, step->noise.weights, at, n);
     EACH_STATE (s, f.shape)
-        write_state(&t.state[s], p, s, f.state[s], f.is_signed[s], scale[s], step->noise.state[s],
-                    at, n);
-    if (step->has_extras) apply_extras(step, x.weights, r, column, n);
+        if (f.state[s] == FASTOPT_INT8)
+            write_int8_state(blocks[s], peaks[s], p, s, f.is_signed[s], noise->state[s], start, n);
+    if (has_extras(step))
+        apply_extras(step->extras, f.weights == WIDE ? (real *)p->weights + start : new_weights, r,
+                     column, n);
     return held;
 }
+
+#ifndef __clang__
+#pragma GCC diagnostic pop
+#endif
 
 /* Any run in any storage. Under ROW_MEAN the run is the whole of `row`, whose mean g^2 is given. */
 INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, int64_t row,
@@ -132,11 +168,13 @@ INLINE bool update_run(rule_loop loop, const prepared *step, storage f, run r, i
         x.state[s] = (real *)step->param->state[s] + row;
         x.row_state[s] = *x.state[s];
     }
-    bool in_place = is_wide(f) && !step->has_extras && !r.gradient.terms;
+    bool in_place = is_wide(f) && !has_extras(step) && !r.gradient.terms;
     int64_t stride = in_place ? 1 << 30 : TILE;
     bool held = false;
-    for (int64_t column = 0; column < r.length; column += stride)
-        held |= update_tile(loop, step, f, x, r, column, (int)smaller(stride, r.length - column));
+    for (int64_t column = 0; column < r.length; column += stride) {
+        int n = (int)smaller(stride, r.length - column);
+        held |= update_tile(loop, step, f, x, r, column, n, n);
+    }
     return held;
 }
 
@@ -168,20 +206,24 @@ INLINE void prefetch(const void *array, int dtype, int64_t at, int64_t n) {
 
 /* A dense run of whole tiles, whose constant size lets every stage unroll. */
 INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin,
-                               int64_t end) {
+                               int64_t end, int part) {
     enum { AHEAD = 8 * TILE };
     bool held = false;
     for (int64_t at = begin; at < end; at += TILE) {
         if (at + AHEAD + TILE <= step->param->size) prefetch_tile(step->param, f, at + AHEAD);
-        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE);
+        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE, part);
     }
     return held;
 }
 
-INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {
-    int64_t width = p->row_width, at = row * width;
+INLINE void prefetch_row(const fastopt_param *p, storage f, const distinct_rows *rows,
+                         int32_t position, int64_t width) {
+    int64_t row = row_at(p, position), at = row * width;
     prefetch(p->weights, f.weights, at, width);
-    if (p->mask) prefetch(p->grad, f.grad, at, width);
+    enum { CACHED_VALUES = 1 << 22 }; /* about; bags have few */
+    bool has_many_values = !rows->bag && p->row_count * width > CACHED_VALUES;
+    if (p->mask || has_many_values) prefetch(p->grad, f.grad, position * width, width);
+    if (has_many_values) prefetch(p->grad, f.grad, rows->next[position] * width, width);
     if (f.has_low_bits) prefetch(p->low_bits, f.weights, at, width);
     EACH_STATE (s, f.shape) {
         if (is_per_row(f.shape, s))
@@ -191,32 +233,33 @@ INLINE void prefetch_row(const fastopt_param *p, storage f, int64_t row) {
     }
 }
 
-/* Sparse rows, or a dense gradient's rows under ROW_MEAN. A group of rows is reduced before any of
- * them is updated, so that their long waits for sums, roots and divisions overlap. */
-INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
+/* Sparse rows, or a dense gradient's rows under ROW_MEAN. A group of short rows is reduced before
+ * any of them is updated, so that their long waits for sums, roots and divisions overlap. */
+INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const slice *s,
+                        int64_t width) {
     enum { GROUP = 8, AHEAD = 16 }; /* scattered rows miss the cache, so ask for them early */
-    const fastopt_param *p = s->param;
-    int64_t width = p->row_width, most = width <= TILE ? GROUP : 1;
-    bool held = false;
-    for (int64_t first = s->begin; first < s->end; first += most) {
+    const fastopt_param *p = step->param;
+    bool is_short = width <= TILE, held = false;
+    for (int64_t first = s->begin, most = is_short ? GROUP : 1; first < s->end; first += most) {
         int count = (int)smaller(most, s->end - first);
         int64_t rows[GROUP];
         gradient_run gradients[GROUP];
         real means[GROUP];
-        tile sums[GROUP];
+        tile values[GROUP];
         for (int j = 0; j < count; j++) {
+            if (s->rows && first + j + AHEAD < s->rows->count)
+                prefetch_row(p, f, s->rows, s->rows->first[first + j + AHEAD], width);
             int64_t i = first + j, row = rows[j] = s->rows ? row_at(p, s->rows->first[i]) : i;
             gradient_run g = s->rows ? sparse_row(s, i) : (gradient_run){.start = row * width};
-            if (g.terms && width <= TILE)
-                g.sum = read_gradient(&sums[j], p, f.grad, g, 0, (int)width);
+            if (is_short) g.values = read_gradient(&values[j], s->param, f.grad, g, 0, (int)width);
+            ASSUME(!is_short || g.values);
             gradients[j] = g;
             means[j] = f.shape.reductions & ROW_MEAN
                            ? mean_square_of_row(step, f, (run){row * width, width, g})
                            : 0;
         }
         for (int j = 0; j < count; j++) {
-            if (s->rows && first + j + AHEAD < s->rows->count)
-                prefetch_row(p, f, row_at(p, s->rows->first[first + j + AHEAD]));
+            ASSUME(!is_short || gradients[j].values);
             run r = {rows[j] * width, width, gradients[j]};
             held |= update_run(loop, step, f, r, rows[j], means[j]);
         }
@@ -226,19 +269,19 @@ INLINE bool update_rows(rule_loop loop, const prepared *step, storage f, const s
 
 /* How many elements a rule's loop takes at a time, where it needs estimates or is measuring. */
 enum { STRIDE = 8 * TILE };
-INLINE int stride_of(storage f, bool has_extras) {
-    return is_wide(f) && !has_extras ? STRIDE : TILE;
+INLINE int stride_of(storage f, bool with_extras) {
+    return is_wide(f) && !with_extras ? STRIDE : TILE;
 }
 
 static bool update_factored(rule_loop loop, const prepared *step, storage f, const slice *s) {
     _Alignas(64) real estimates[STRIDE + LANES];
     estimator walk = estimator_at(s->param, s->begin);
-    int stride = stride_of(f, step->has_extras), n;
+    int stride = stride_of(f, has_extras(step)), n;
     bool held = false;
     for (int64_t at = s->begin; at < s->end; at += n) {
         operands x = {0};
         n = next_factors(&walk, s->param, &x, estimates, (int)smaller(stride, s->end - at));
-        held |= update_tile(loop, step, f, x, (run){0}, at, n);
+        held |= update_tile(loop, step, f, x, (run){0}, at, n, n);
     }
     return held;
 }

@@ -44,17 +44,29 @@ INLINE bool all_below(vec x, real limit) {
     return BY_REAL(_mm256_movemask_ps, _mm256_movemask_pd)((vec)(x < limit)) == (1 << LANES) - 1;
 }
 
-INLINE u32v to_high_halves(u16v x) { return (u32v)_mm256_cvtepu16_epi32((__m128i)x) << 16; }
+/* Both halves of the register come from one load, so this costs a single shuffle. */
+INLINE u32v to_high_halves(u16v x) {
+    u32v order = (u32v){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (u32v)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), (__m256i)order);
+}
+
 INLINE i32v widen_i16(u16v x) { return (i32v)_mm256_cvtepi16_epi32((__m128i)x); }
 INLINE u32v widen_i8(u8v x) { return (u32v)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
 INLINE u32v widen_u8(u8v x) { return (u32v)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
-INLINE __m128i pack_words(u32v x) { return _mm_packus_epi32(lower_lanes(x), upper_lanes(x)); }
-INLINE u16v high_halves(u32v x) { return (u16v)pack_words(x >> 16); }
-INLINE u16v low_halves(u32v x) { return (u16v)pack_words(x & 0xFFFF); }
 
-INLINE u8v narrow_u8(u32v x) {
-    __m128i words = pack_words(x);
-    return (u8v)_mm_cvtsi128_si64(_mm_packus_epi16(words, words));
+/* The two bytes of each lane that start at byte `first`. */
+INLINE u16v halves_from(u32v x, uint32_t first) {
+    u32v order = (u32v){0, 1, 0, 0, 0, 1, 0, 0} * 0x08080808 + 0x05040100 + first * 0x01010101;
+    __m256i packed = _mm256_shuffle_epi8((__m256i)x, (__m256i)order);
+    return (u16v)lower_lanes((u32v)_mm256_permute4x64_epi64(packed, 8));
+}
+INLINE u16v high_halves(u32v x) { return halves_from(x, 2); }
+INLINE u16v low_halves(u32v x) { return halves_from(x, 0); }
+
+INLINE u32v pack_bytes(const i32v x[4]) {
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
+                                       _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+    return (u32v)_mm256_permutevar8x32_epi32(bytes, (__m256i)(u32v){0, 4, 1, 5, 2, 6, 3, 7});
 }
 
 INLINE f32v widen_f16(u16v x) { return _mm256_cvtph_ps((__m128i)x); }

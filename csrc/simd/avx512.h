@@ -25,7 +25,13 @@ INLINE bool any_top_bit(bitvec x) {
 INLINE i32v widen_i16(u16v x) { return (i32v)_mm512_cvtepi16_epi32((__m256i)x); }
 INLINE u32v widen_i8(u8v x) { return (u32v)_mm512_cvtepi8_epi32((__m128i)x); }
 INLINE u32v widen_u8(u8v x) { return (u32v)_mm512_cvtepu8_epi32((__m128i)x); }
-INLINE u8v narrow_u8(u32v x) { return (u8v)_mm512_cvtepi32_epi8((__m512i)x); }
+
+INLINE u32v pack_bytes(const i32v x[4]) {
+    __m512i bytes = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
+                                       _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]));
+    u32v order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return (u32v)_mm512_permutexvar_epi32((__m512i)order, bytes);
+}
 
 INLINE u32v to_high_halves(u16v x) {
     u32v order = (u32v){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;

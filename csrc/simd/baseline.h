@@ -42,8 +42,15 @@ INLINE u32v widen_i8(u8v x) { return (u32v)((i32v)(widen_u8(x) << 24) >> 24); }
 INLINE u16v low_halves(u32v x) { return __builtin_convertvector(x, u16v); }
 INLINE u16v high_halves(u32v x) { return low_halves(x >> 16); }
 
-/* Each lane must fit a byte. */
-INLINE u8v narrow_u8(u32v x) { return __builtin_convertvector(x, u8v); }
+/* The lanes of four vectors, in order, as signed bytes that saturate. */
+INLINE u32v pack_bytes(const i32v x[4]) {
+    VECTOR(int8_t, VECTOR_BYTES) bytes;
+    for (int i = 0; i < VECTOR_BYTES; i++) {
+        int32_t lane = x[i / FLOAT_LANES][i % FLOAT_LANES];
+        bytes[i] = (int8_t)(lane < INT8_MIN ? INT8_MIN : lane > INT8_MAX ? INT8_MAX : lane);
+    }
+    return (u32v)bytes;
+}
 
 INLINE f32v widen_f16(u16v x) {
     u32v half = to_high_halves(x) >> 16, magnitude = half & 0x7FFF;

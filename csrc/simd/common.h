@@ -4,8 +4,13 @@
 #define SIGN_BIT ((real_bits)1 << (REAL_BITS - 1))
 #define EPSILON BY_REAL(FLT_EPSILON, DBL_EPSILON)
 
-/* Visits the start of each vector in a tile. Unrolling lets whole tiles stay in registers. */
+/* Visits the start of each vector in a tile. Unrolling lets whole tiles stay in registers. Clang
+ * would obey the pragma before it inlines, when it does not know `n` yet. */
+#ifdef __clang__
+#define EACH_VECTOR(i, n, lanes) for (int i = 0; i < (n); i += (lanes))
+#else
 #define EACH_VECTOR(i, n, lanes) _Pragma("GCC unroll 8") for (int i = 0; i < (n); i += (lanes))
+#endif
 
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec absolute(vec x) { return (vec)((bitvec)x & ~SIGN_BIT); }
@@ -52,6 +57,7 @@ DEFINE_ACCESS(real, vec, real, words)
 DEFINE_ACCESS(f32, f32v, float, words)
 DEFINE_ACCESS(u16, u16v, uint16_t, bytes)
 DEFINE_ACCESS(u8, u8v, uint8_t, bytes)
+DEFINE_ACCESS(packed, u32v, uint8_t, bytes)
 
 /* Sums run in 64 bytes of lanes on every instruction set, which fixes their order. */
 enum { SUM_VECTORS = 64 / VECTOR_BYTES, SUM_LANES = 64 / sizeof(real) };

@@ -30,9 +30,10 @@ INLINE u32v widen_i8(u8v x) {
 
 INLINE u32v widen_u8(u8v x) { return widen_i8(x) & 0xFF; }
 
-INLINE u8v narrow_u8(u32v x) {
-    uint16x4_t words = vmovn_u32((uint32x4_t)x);
-    return (u8v)vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(words, words))), 0);
+INLINE u32v pack_bytes(const i32v x[4]) {
+    int16x8_t first = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[0]), (int32x4_t)x[1]);
+    int16x8_t second = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[2]), (int32x4_t)x[3]);
+    return (u32v)vqmovn_high_s16(vqmovn_s16(first), second);
 }
 
 INLINE f32v widen_f16(u16v x) { return (f32v)vcvt_f32_f16(vreinterpret_f16_u16((uint16x4_t)x)); }

@@ -312,6 +312,19 @@ def test_fit(batch_size, chunk_size):
     np.testing.assert_allclose(train(lambda grad: grad), train(product), atol=1e-5)
 
 
+@each_kernel_backend
+@pytest.mark.parametrize("batch", [4, 128])
+def test_threads_at_products_of_different_shapes_keep_out_of_each_others_panels(backend, batch):
+    rng, shapes = np.random.default_rng(0), [(64, 2048), (3000, 41)]
+    grads = [Outer(*(rng.integers(-3, 4, (batch, n)).astype("f") for n in x)) for x in shapes]
+    weights = [np.zeros(shape, np.float32) for shape in shapes]
+    opt = fastopt.SGD(weights, lr=1.0, backend=backend, threads=2)
+    for _ in range(100):
+        opt.step(grads)
+    for array, grad in zip(weights, grads, strict=True):
+        np.testing.assert_array_equal(array, -100 * grad.left.T @ grad.right)
+
+
 def resident_peak():
     with open("/proc/self/status") as status:
         return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
