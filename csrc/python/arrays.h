@@ -7,7 +7,7 @@
 
 #include "tensors.h"
 
-enum { WRITTEN = 1, OPTIONAL = 2, ANY_LENGTH = 4 }; /* mirrored in backends/table.py */
+enum { WRITTEN = 1, OPTIONAL = 2, ANY_LENGTH = 4 }; /* mirrored in backends/matcher.py */
 
 typedef struct {
     uintptr_t start, end;

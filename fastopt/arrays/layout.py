@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .memory import Array, address, memory_of
+from fastopt.system import pages
+
+from .memory import Array, memory_of
 
 Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest
 
@@ -67,20 +69,28 @@ class Staging:
 
     def __init__(self) -> None:
         self.copied = False
-        self._written: list[tuple[Array, Array]] = []
+        self._written: list[tuple[Array, Array, Any]] = []
 
     def flat(self, array: Array, order: Order, written: bool) -> Array:
-        walked = array.transpose(order)
-        if is_flat_in(array, order) and address(array) % array.dtype.itemsize == 0:
-            return walked.reshape(-1)
+        return self.stand_in(array, order, written).transpose(order).reshape(-1)
+
+    def stand_in(self, array: Array, order: Order, written: bool, used: Any = ...) -> Array:
+        """The array itself if it is flat in `order` and aligned, or else a copy that is.
+
+        `used` indexes the part that the step touches. The rest of the copy takes no memory."""
         memory = memory_of(array)
-        copy = memory.zeros(walked.shape, array.dtype)
-        memory.put(copy, ..., walked)
+        if is_flat_in(array, order) and memory.footprint(array).flags.aligned:
+            return array
+        copy = memory.zeros(tuple([array.shape[axis] for axis in order]), array.dtype)
+        copy = copy.transpose(inverse_of(order))
+        if used is not ...:
+            pages.expect_few_writes(copy)
+        memory.put(copy, used, array if used is ... else array[used])
         self.copied = True
         if written:
-            self._written.append((walked, copy))
-        return copy.reshape(-1)
+            self._written.append((array, copy, used))
+        return copy
 
     def write_back(self) -> None:
-        for original, copy in self._written:
-            memory_of(original).put(original, ..., copy)
+        for original, copy, used in self._written:
+            memory_of(original).put(original, used, copy if used is ... else copy[used])

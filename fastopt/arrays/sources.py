@@ -141,13 +141,18 @@ def _rows_with_entries(matrix: Any, shape: Shape, name: str, written: bool) -> R
     if matrix.ndim != 2:
         matrix = matrix.tocoo().reshape((shape[0], math.prod(shape[1:])))
     if matrix.format == "csr":
-        rows = np.flatnonzero(np.diff(matrix.indptr))
-        compact = matrix[rows]
+        counts = matrix.indptr[1:] - matrix.indptr[:-1]
+        (rows,), used = counts.nonzero(), slice(matrix.indptr[-1])
+        places = np.arange(rows.size).repeat(counts[rows])
+        columns, data = matrix.indices[used], matrix.data[used]
     else:  # in time that follows the entries, and not the table
         entries = matrix.tocoo()
         rows, places = np.unique(entries.row, return_inverse=True)
-        compact = type(entries)((entries.data, (places, entries.col)), (rows.size, matrix.shape[1]))
-    values = views.readable_floats(compact.toarray(), label)
+        columns, data = entries.col, entries.data
+    data, width = views.readable_floats(data, label), matrix.shape[1]
+    values = np.zeros(rows.size * width, data.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):  # the step's guard reports it
+        np.add.at(values, places * width + columns, data)
     return Rows(rows.astype(np.int64), values.reshape(rows.size, *shape[1:]))
 
 

@@ -57,7 +57,7 @@ class Plan(ABC):
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
         """A fast check that a later call has arrays like these, if the backend has one.
 
-        None of the operands was copied to make the spans.
+        The operands are the spans' own arrays, and so the copies of any that were staged.
         """
         return None
 

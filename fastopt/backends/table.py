@@ -16,6 +16,7 @@ from fastopt.system.extension import glue
 
 from . import blas
 from .binding import SourceBinder, counts_of
+from .matcher import ANY_LENGTH, OPTIONAL, WRITTEN, Matcher
 from .plan import Plan, Rebind
 from .spans import Span
 from .sums import matrices_of
@@ -44,7 +45,6 @@ PARAM = np.dtype(
     align=True,
 )
 _OFFSETS = {name: field[1] for name, field in (PARAM.fields or {}).items()}
-WRITTEN, OPTIONAL, ANY_LENGTH = 1, 2, 4  # as in csrc/python/glue.c
 
 
 def _pointer(array: Array | None) -> int:
@@ -132,9 +132,7 @@ class TablePlan(Plan):
         return blas.one_thread() if self.uses_blas else nullcontext()
 
     def remember(self, spans: Sequence[Span], operands: Sequence[Operand]) -> Rebind | None:
-        if glue is None:
-            return None
         sides = list(side_entries(self.table, spans))
-        matcher = glue.remember([*sides, *glue_entries(self.table, spans, operands)])
-        rebind = partial(glue.rebind, matcher)
+        entries = [*sides, *glue_entries(self.table, spans, operands)]
+        rebind = partial(glue.rebind, glue.remember(entries)) if glue else Matcher(entries)
         return SourceBinder(self.table, spans, rebind) if sides else rebind

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt import backends
+from fastopt.arrays.layout import Staging
 from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.backends.plan import Plan
 from fastopt.backends.spans import Extras, Whole
@@ -36,6 +37,7 @@ class Ready(NamedTuple):
     plan: Plan
     call: Call
     validated: ValidatedCall | None = None  # None if the plan was a kept one
+    staging: Staging | None = None
 
 
 class Dispatcher:
@@ -99,22 +101,21 @@ class Dispatcher:
         return call[0], in_weights_order(call[1], self.parameters), *call[2:]
 
     def find(self, call: Call, extras: Extras) -> Ready | None:
-        """A kept plan that fits the call, or fits it once its gradients are tidy."""
+        """A kept plan that fits the call, or fits it once its arrays are tidy."""
         kept = self.latest = self._kept.get(pattern_of(call, extras), self.latest)
         if kept is None:
             return None
-        if not kept.accepts(call, extras):
-            call = self._in_order(tuple(list(map(viewed, items)) for items in call), extras)
-            try:
-                call = call[0], tidied(call, self.parameters, extras.zero_grads), *call[2:]
-            except (
-                TypeError,
-                ValueError,
-            ):  # validation reports it, unless the weights are at fault
-                return None
-            if not kept.accepts(call, extras):
-                return None
-        return Ready(kept.plan, call)
+        if kept.accepts(call, extras):
+            return Ready(kept.plan, call)
+        call = tuple(list(map(viewed, items)) for items in call)
+        try:
+            call = call[0], tidied(call, self.parameters, extras.zero_grads), *call[2:]
+        except (TypeError, ValueError):  # validation reports it, unless the weights are at fault
+            return None
+        call, staging = self._in_order(call, extras), None
+        if kept.restage and not (call := kept.restage(call, staging := Staging())):
+            return None
+        return Ready(kept.plan, call, staging=staging) if kept.accepts(call, extras) else None
 
     def validate(self, call: Call, states: Sequence[Mapping[str, Array]], extras: Extras) -> Ready:
         """Check the call in full, probe its kernels, and make its plan. Nothing is written."""
@@ -126,25 +127,27 @@ class Dispatcher:
         if self._check != "off" and self.backend != "numpy":
             probe(validated.spans, extras, self._planner)
         plan = self._planner.plan(validated.spans, self.counter, extras)
-        reusable = not self._compares and not validated.staging.copied
-        if reusable and (rebind := plan.remember(validated.spans, validated.operands)):
+        keeping = None if self._compares else validated.for_keeping()
+        if keeping and (rebind := plan.remember(validated.spans, keeping[0])):
             if len(self._kept) >= MOST_PLANS:
                 self._kept.popitem()
-            self.latest = KeptPlan(plan, rebind, extras, bool(call[2]))
+            self.latest = KeptPlan(plan, rebind, extras, bool(call[2]), keeping[1])
             self._kept[pattern_of(call, extras)] = self.latest
-        return Ready(plan, call, validated)
+        return Ready(plan, call, validated, validated.staging)
 
-    def run(self, plan: Plan, extras: Extras, validated: ValidatedCall | None = None) -> StepInfo:
-        if validated is None and plan.native and not self.combine:  # no handler can interrupt it
+    def run(self, plan: Plan, extras: Extras, ready: Ready | None = None) -> StepInfo:
+        """`ready` is needed unless the plan accepted the caller's arrays as they are."""
+        staging = ready.staging if ready else None
+        if staging is None and plan.native and not self.combine:  # no handler can interrupt it
             outcome = plan.outcome(self._around(plan.native))
         else:
             check = None
-            if validated and self._compares:
+            if ready and ready.validated and self._compares:
                 full, whole = self._check == "full", self.combine is None
-                check = Check(validated.spans, extras, self.backend, full, whole=whole)
+                check = Check(ready.validated.spans, extras, self.backend, full, whole=whole)
                 check.watch(plan)
             with uninterrupted():
-                outcome = self._around(partial(self._write, plan, extras, validated))
+                outcome = self._around(partial(self._write, plan, extras, staging))
                 if self.ledger:
                     return self.ledger.add(outcome, self.parameters, extras, self._first_group.lr)
             if check:
@@ -158,7 +161,7 @@ class Dispatcher:
             raise error.detached()
         return _new_tuple(StepInfo, (steps, self._first_group.lr, norm, not applied))
 
-    def _write(self, plan: Plan, extras: Extras, validated: ValidatedCall | None) -> Any:
+    def _write(self, plan: Plan, extras: Extras, staging: Staging | None) -> Any:
         if self.combine:
             for phase in (SUM_COLUMNS, SUM_TENSORS):
                 plan.configure(extras._replace(phase=phase))
@@ -166,6 +169,6 @@ class Dispatcher:
                 self.combine(phase, plan.sums)
             plan.configure(extras._replace(phase=UPDATE))
         outcome = plan.step()
-        if validated:
-            validated.staging.write_back()
+        if staging:
+            staging.write_back()
         return outcome

@@ -12,6 +12,8 @@ from fastopt.arrays.gradients import is_source
 from fastopt.backends.plan import Plan, Rebind
 from fastopt.backends.spans import Extras
 
+from .restaging import Restager
+
 T = TypeVar("T")
 
 # Lists of the weights, the gradients, the copies and the state, as the caller gave them. The copies
@@ -43,6 +45,7 @@ class KeptPlan:
     rebind: Rebind
     extras: Extras
     with_copies: bool
+    restage: Restager | None = None
 
     def accepts(self, call: Call, extras: Extras) -> bool:
         """Whether the plan fits this call. If so, the plan now points at the call's arrays."""

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt.arrays import views
-from fastopt.arrays.gradients import Outer, Source, is_source
+from fastopt.arrays.gradients import Masked, Outer, Rows, Source, is_source
 from fastopt.arrays.layout import Order, Staging, c_order, inverse_of, is_flat_in, order_for
-from fastopt.arrays.memory import Array, Memory
+from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.arrays.overlap import Operand, refuse_overlap
-from fastopt.arrays.sources import Shape, in_order, tidy, with_flat_left
+from fastopt.arrays.sources import Shape, in_order, terms_of, tidy, with_flat_left
 from fastopt.backends.spans import Group, Span
 from fastopt.backends.sums import new_sums
 from fastopt.formats.dtypes import INT8_CODES
 
 from .plans import Call
+from .restaging import Restager
 
 
 class Parameter(NamedTuple):
@@ -42,11 +43,14 @@ def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[
 
 
 def tidied(call: Call, parameters: Sequence[Parameter], zero_grads: bool) -> list[Any]:
-    """The call's gradients, with those that are not dense as a kept plan takes them."""
-    return [
-        tidy(grad, getattr(weights, "shape", ()), x.label, zero_grads) if is_source(grad) else grad
-        for weights, grad, x in zip(call[0], call[1], parameters, strict=True)
-    ]
+    """The call's gradients as a kept plan takes them: tidy sources, or arrays of floats."""
+
+    def one(weights: Any, grad: Any, label: str) -> Any:
+        if is_source(grad):
+            return tidy(grad, getattr(weights, "shape", ()), label, zero_grads)
+        return grad if grad is None or zero_grads else views.readable_floats(grad, label)
+
+    return list(map(one, call[0], call[1], [x.label for x in parameters]))
 
 
 def _refuse_rows(parameter: Parameter, state: Mapping[str, Array], form: str) -> None:
@@ -77,12 +81,27 @@ class ValidatedCall:
         self.staging = Staging()
         self._operands: dict[str, list[Operand]] = {"weights": [], "grad": [], "copy": [], "": []}
         self._sides: list[Operand] = []
+        self._stand_ins: dict[tuple[int, str], tuple[Array, Order]] = {}  # by span and role
         rows = zip(parameters, weights, grads, copies or [None] * len(grads), states, strict=True)
         self.spans = [self._span(index, *row) for index, row in enumerate(rows)]
         if not copies:
             del self._operands["copy"]
-        self.operands = [operand for kind in self._operands.values() for operand in kind]
-        refuse_overlap(self.operands + self._sides)
+        self._given = [operand for kind in self._operands.values() for operand in kind]
+        self._in_call = sum(map(len, call))  # the rest is the engine's own state
+        refuse_overlap(self._given + self._sides)
+
+    def for_keeping(self) -> tuple[list[Operand], Restager | None] | None:
+        """The operands as the spans have them, and what a later call needs to be like that.
+        None if such a call must be validated again."""
+        if not self.staging.copied:
+            return self._given, None
+        operands, orders = list(self._given), {}
+        for at, operand in enumerate(operands):
+            if found := self._stand_ins.get(operand[:2]):
+                if at >= self._in_call or self.spans[operand.span].is_sparse:
+                    return None
+                operands[at], orders[at] = operand._replace(array=found[0]), found[1]
+        return (operands, Restager(self._given, orders)) if self._memory is HOST else None
 
     def _source(
         self, index: int, parameter: Parameter, grad: Any, shape: Shape, state: Mapping[str, Array]
@@ -98,6 +117,13 @@ class ValidatedCall:
             return source
         views.require_memory(source.left, self._memory, label)
         return with_flat_left(source, self.staging)
+
+    def _used_part(self, source: Source | None, array: Array, shape: Shape) -> Any:
+        """A sparse step on the host copies only its own rows of a table that is not in C order."""
+        is_table = array.shape[-len(shape) :] == shape and self._memory is HOST
+        if not (isinstance(source, Rows | Masked) and is_table) or array.flags.c_contiguous:
+            return ...
+        return *[slice(None)] * (array.ndim - len(shape)), np.unique(terms_of(source)[0])
 
     def _span(
         self,
@@ -134,7 +160,10 @@ class ValidatedCall:
                 return None
             views.require_memory(array, self._memory, name)
             own = c_order(array) if source and role == "grad" else order_for(array.ndim, order)
-            return self.staging.flat(array, own, written)
+            used = ... if role == "grad" else self._used_part(source, array, shape)
+            if (staged := self.staging.stand_in(array, own, written, used)) is not array:
+                self._stand_ins[index, role] = staged, own
+            return staged.transpose(own).reshape(-1)
 
         return Span(
             label,

@@ -83,5 +83,5 @@ class BucketedStep(Tally):
             if ready := batch.plan(call, extras):
                 if not engine.only_numpy or extras.zero_grads or copies:
                     tell_autograd(call, extras.zero_grads)
-                return batch.dispatcher.run(ready.plan, extras, ready.validated)
+                return batch.dispatcher.run(ready.plan, extras, ready)
         raise RuntimeError("the weights changed while a bucket was being planned")

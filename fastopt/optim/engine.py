@@ -153,9 +153,9 @@ class Engine(Guard, ABC):
     def _run_all(self, plans: list[Ready], extras: Extras) -> Any:
         """A bad gradient in one batch does not leave the others a step behind."""
         info, errors = None, []
-        for batch, (plan, _, validated) in zip(self.batches.values(), plans, strict=True):
+        for batch, ready in zip(self.batches.values(), plans, strict=True):
             try:
-                info = batch.dispatcher.run(plan, extras, validated)
+                info = batch.dispatcher.run(ready.plan, extras, ready)
             except NonFiniteGradientError as error:
                 errors.append(error.detached())
         if errors:

@@ -1,6 +1,6 @@
 """The C glue (csrc/python/glue.c), or None after an install with no compiler.
 
-The glue only recognises what Python has accepted before. Without it, Python looks at every step.
+The glue only recognises what Python has accepted before. Without it, Python does so, more slowly.
 """
 
 from importlib import import_module
