@@ -1,10 +1,12 @@
 """Threads, forks, instruction sets, signals, and what a step leaves of the host's settings."""
 
+import _thread
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -263,6 +265,11 @@ def test_a_named_backend_that_is_missing_raises(monkeypatch):
         fastopt.SGD(normal(1), backend="c")
 
 
+def interrupt_after(delay):
+    time.sleep(delay)
+    signal.raise_signal(signal.SIGINT)
+
+
 @each_backend
 @pytest.mark.parametrize("stride", [1, 2])
 def test_ctrl_c_leaves_weights_state_and_counters_in_step(stride, backend):
@@ -277,7 +284,8 @@ def test_ctrl_c_leaves_weights_state_and_counters_in_step(stride, backend):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     for delay in np.linspace(1e-4, 5e-3, 20):
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+            # Thread.start waits, and a signal in that wait would break the thread's own lock.
+            _thread.start_new_thread(interrupt_after, (delay,))
             while True:
                 opt.step(grads)
                 sgd.step(grads)

@@ -95,11 +95,15 @@ with threadpoolctl.threadpool_limits(2, "fastopt"):
 
 def test_without_c_ctrl_c_arrives_between_whole_steps():
     code = """
+import _thread, time
+def interrupt_after(delay):
+    time.sleep(delay)
+    signal.raise_signal(signal.SIGINT)
 opt.step(grad)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for delay in np.linspace(1e-4, 5e-3, 20):
     try:
-        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+        _thread.start_new_thread(interrupt_after, (delay,))  # Thread.start could be interrupted
         while True:
             opt.step(grad)
     except KeyboardInterrupt:
