@@ -12,15 +12,16 @@ from tqdm import tqdm
 from fastopt import backends, rules
 from fastopt.arrays.gradients import Masked, Outer, Rows
 from fastopt.arrays.memory import HOST, Array
+from fastopt.backends.blas import LARGE_BATCH
 from fastopt.errors import VerificationError
 from fastopt.formats.dtypes import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOAT64, NARROW_STATE
 from fastopt.optim.optimizer import Optimizer
 
 SHAPE = (7, 2 * BLOCK + 37)  # whole blocks and a ragged tail, in all and in each row
 ROWS, OFFSETS, ROW_WEIGHTS = np.array([5, 0, 5, 6]), np.array([0, 3, 3, 4]), np.arange(4.0) - 1.5
-SAMPLES = 3
+SAMPLES = {"outer": 3, "large outer": LARGE_BATCH}
 SPARSE_STEPS = ("rows", "bags", "masked")
-STEPS = ("plain", "fused", "outer", *SPARSE_STEPS)
+STEPS = ("plain", "fused", *SAMPLES, *SPARSE_STEPS)
 
 _KERNEL_BACKENDS = [name for name in backends.NAMES if name != "numpy"]
 _RULES = {rule.__name__: rule for rule in rules.BUILTIN}
@@ -74,7 +75,7 @@ def cases(kinds: list[type[rules.Rule]], exhaustive: bool) -> Iterator[Case]:
         for rule, storage, step in itertools.product(kind.examples(), _WIDE + _NARROW, STEPS):
             if step == "plain":
                 needed = storage in _WIDE or rule == rules.AdamW()
-            elif step in ("bags", "masked"):
+            elif step in ("bags", "masked", "large outer"):
                 needed = storage in _WIDE and rule == rules.AdamW()
             else:
                 has_own_passes = rule.walks_rows or rule.needs_whole_tensor
@@ -98,8 +99,8 @@ def _check(case: Case, backend: str) -> None:
     def gradient() -> Any:
         height, width = SHAPE
         match step:
-            case "outer":
-                return Outer(normal((SAMPLES, height), grads), normal((SAMPLES, width), grads))
+            case "outer" | "large outer":
+                return Outer(*(normal((SAMPLES[step], n), grads) for n in SHAPE))
             case "rows":
                 return Rows(ROWS, normal((ROWS.size, width), grads))
             case "bags":

@@ -1,4 +1,4 @@
-"""Verify and time each rule on each backend, then train a small network with each."""
+"""Verify and time each rule, compare ways to save memory, and train a small network."""
 
 import argparse
 import math
@@ -21,6 +21,7 @@ from fastopt.system.atomic import require_replaceable
 from fastopt.training.history import History, label_epochs, pyplot
 from fastopt.training.loop import fit
 
+from .savings import show_savings
 from .spirals import Network, spirals
 
 # Each rule in its first variant that keeps state, which gives SGD momentum.
@@ -136,6 +137,7 @@ def run(arguments: argparse.Namespace) -> int:
         pyplot()
     chosen = [_RULES[name] for name in arguments.rule or _RULES]
     _show_speed(chosen, size)
+    show_savings(size)
     histories = _show_training(chosen)
     if arguments.plot:
         _plot(histories, arguments.plot)

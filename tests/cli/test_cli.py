@@ -131,6 +131,19 @@ def test_the_demo_times_and_trains_every_rule(run, only_c, tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_demo_shows_the_time_and_memory_that_storage_and_outer_products_save(run, only_c):
+    output = run("demo --size 70000 --rule Lion")
+    rows = re.findall(r"(?m)^(.+?) +([\d.]+) +[\d.]+x +([\d.]+) +([\d.]+)$", output)
+    bytes_per_weight = {title: round(float(each)) for title, _, _, each in rows}
+    assert bytes_per_weight == {
+        "float32": 16,
+        "bfloat16 with master weights": 14,
+        "bfloat16 with int8 state": 6,
+        "NumPy's product, then the step": 16,
+        "fastopt.Outer": 12,
+    }
+
+
 def test_the_demo_has_a_column_for_each_backend(run):
     header = re.search("^ +numpy +[|].*", run("demo --size 100 --rule Lion"), re.MULTILINE)[0]
     assert set(KERNEL_BACKENDS) <= set(header.split())
