@@ -8,10 +8,12 @@ import numpy as np
 
 import fastopt
 from fastopt import rules
+from fastopt.backends import c
 from fastopt.formats.dtypes import BFLOAT16
 
 from . import forms, peers, sparse
-from .work import Contender, Work, floor, ours
+from .floors import floor
+from .work import Contender, Work, ours
 
 K, M = 2**10, 2**20
 ADAMW = rules.AdamW()
@@ -148,6 +150,7 @@ def _rows(number: int, title: str, work: sparse.Lookups, target: float | None) -
         partial(sparse.ours, work, backend="numpy"),
         makers,
         target,
+        floor=partial(sparse.floor, work),
     )
 
 
@@ -161,18 +164,20 @@ def _outer(batch: int, target: float, note: str = "", **options) -> Case:
     )
     found = {f"{x}'s product, {step}": partial(then, work, x) for x in ("torch", "NumPy")}
     makers = (partial(forms.outer, work, backend=name) for name in ("auto", "numpy"))
-    return Case(21, f"Outer, 8,192 x 4,096, batch {batch}{note}", *makers, found, target)
+    title = f"Outer, 8,192 x 4,096, batch {batch}{note}"
+    return Case(21, title, *makers, found, target)
 
 
 def _masked(share: float, dense_steps: float) -> Case:
     makers = (partial(forms.masked, share, backend=name) for name in ("auto", "numpy"))
     found = {"fastopt's dense step": partial(forms.masked, None)}
-    return Case(22, f"Masked, {share:.0%} of 1M x 48", *makers, found, round(1 / dense_steps, 2))
+    title, target = f"Masked, {share:.0%} of 1M x 48", round(1 / dense_steps, 2)
+    return Case(22, title, *makers, found, target, partial(forms.masked_floor, share))
 
 
 def _numba(title: str, work: Work, target: float) -> Case:
-    numba, c = (partial(ours, work, backend=name) for name in ("numba", "c"))
-    return Case(13, f"Numba, {title}", numba, _reference(work), {"fastopt's C": c}, target)
+    numba, in_c = (partial(ours, work, backend=name) for name in ("numba", "c"))
+    return Case(13, f"Numba, {title}", numba, _reference(work), {"fastopt's C": in_c}, target)
 
 
 GPT2 = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
@@ -191,14 +196,14 @@ BAGS = replace(ROWWISE, touched=2048 * 20, bag=20)
 SPARSE_ADAM = rules.Adam(eps=1e-15)  # SparseAdam adds eps before its bias correction
 
 CASES = [
-    _sized(1, "1,024 weights", K, 5),
+    _sized(1, "1,024 weights", K, 8),
     _sized(2, "8K", 8 * K, None),
-    _sized(2, "64K", 64 * K, 2),
-    _sized(2, "1M", M, 2),
+    _sized(2, "64K", 64 * K, 2.2),
+    _sized(2, "1M", M, None),
     _sized(2, "8M", 8 * M, None),
     _sized(3, "64M", 64 * M, 1),
     *_every_rule(),
-    _dense(4, "1,000 tensors of 1,024", MANY, _float32_peers(MANY), 10),
+    _dense(4, "1,000 tensors of 1,024", MANY, _float32_peers(MANY), 20),
     _uncompiled(rules.RMSprop()),
     _uncompiled(rules.Adadelta()),
     Case(
@@ -221,14 +226,14 @@ CASES = [
         "bfloat16 with float32 master and state, clip; 64M",
         MIXED,
         {"torch": partial(peers.torch_master_copy, MIXED)},
-        2,
+        2.3,
     ),
     _dense(
         9,
         "bfloat16 with int8 state, against peers on float32; 64M",
         COMPACT,
         _float32_peers(FLOAT32),
-        2,
+        2.4 if c.isa() == "avx512" else 1.1,
         tolerance=dict.fromkeys(("fastopt", "torch fused", "DeepSpeed", "optax"), 2**-6),
     ),
     _dense(
@@ -236,21 +241,21 @@ CASES = [
         "float32 with int8 state, 16M",
         INT8,
         {name: partial(peers.eight_bit, INT8, name) for name in ("bitsandbytes", "torchao")},
-        30,
+        50,
     ),
     _rows(11, "row-wise Adagrad, 8,192 rows of 1M x 64", ROWWISE, 2),
-    _rows(11, "the same, Zipf rows", replace(ROWWISE, zipf=True), None),
-    _rows(11, "the same, 10M x 64", replace(ROWWISE, table_rows=10_000_000), None),
+    _rows(11, "the same, Zipf rows", replace(ROWWISE, zipf=True), 2),
+    _rows(11, "the same, 10M x 64", replace(ROWWISE, table_rows=10_000_000), 2),
     *(
-        _rows(11, f"the same, 1M x {width}", replace(ROWWISE, width=width), None)
+        _rows(11, f"the same, 1M x {width}", replace(ROWWISE, width=width), 2)
         for width in (1, 8, 512)
     ),
-    _rows(12, "Adam, 8,192 rows of 1M x 64", sparse.Lookups(SPARSE_ADAM), 8),
+    _rows(12, "Adam, 8,192 rows of 1M x 64", sparse.Lookups(SPARSE_ADAM), 25),
     _rows(12, "the same, Zipf rows", sparse.Lookups(SPARSE_ADAM, zipf=True), None),
     _numba("float32, 1M", Work(ADAMW, [M]), 0.8),
     _numba("float32, 64M", FLOAT32, 0.8),
-    _numba("as case 8", MIXED, 0.5),
-    _numba("as case 9", COMPACT, 0.5),
+    _numba("as case 8", MIXED, 0.8),
+    _numba("as case 9", COMPACT, 0.8),
     *_newer_rules(),
     *(_outer(batch, target) for batch, target in {1: 1.5, 8: 2, 32: 2, 128: 1, 512: 1}.items()),
     *(_outer(batch, 3, ", clipped", max_grad_norm=1.0) for batch in (8, 32)),

@@ -21,7 +21,8 @@ from fastopt import backends, rules
 from fastopt.system import threads
 
 from . import peers
-from .work import Work, floor, ours
+from .floors import floor
+from .work import Work, ours
 
 SIZES = [2**14, 2**16, 2**18, 2**20, 2**22, 2**24, 2**27]
 TURNS, TURN_SECONDS = 3, 0.02

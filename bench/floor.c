@@ -33,9 +33,45 @@ static void share(void *job, int32_t index) {
             touch(*x, at, end, 1 + form / 5, form % 5);
 }
 
-void floor_pass(arrays *x) {
-    static fastopt_pool *pool;
-    if (!pool) pool = fastopt_pool_create();
-    if (x->threads == 1) return share(x, 0);
-    fastopt_pool_run(pool, share, x, x->threads);
+static fastopt_pool *pool(void) {
+    static fastopt_pool *made;
+    return made ? made : (made = fastopt_pool_create());
 }
+
+void floor_pass(arrays *x) {
+    if (x->threads == 1) return share(x, 0);
+    fastopt_pool_run(pool(), share, x, x->threads);
+}
+
+/* The same for scattered rows, which are distinct and known beforehand. */
+typedef struct {
+    uint32_t *grad, *written[3], *per_row; /* `per_row` may be NULL */
+    const int64_t *rows, *grad_rows;
+    int64_t count, width;
+    int32_t writes, threads;
+} scattered;
+
+static void prefetch_row(const uint32_t *array, int64_t row, int64_t width) {
+    const uint32_t *start = array + row * width;
+    for (int64_t i = 0; i < width && i < 256; i += 16) __builtin_prefetch(start + i);
+    __builtin_prefetch(start + width - 1);
+}
+
+static void share_rows(void *job, int32_t index) {
+    enum { AHEAD = 16 };
+    const scattered x = *(scattered *)job;
+    int64_t end = x.count * (index + 1) / x.threads;
+    for (int64_t i = x.count * index / x.threads; i < end; i++) {
+        int64_t later = i + AHEAD < end ? i + AHEAD : i;
+        if (x.grad_rows == x.rows) prefetch_row(x.grad, x.rows[later], x.width);
+        for (int a = 0; a < x.writes; a++) prefetch_row(x.written[a], x.rows[later], x.width);
+        if (x.per_row) __builtin_prefetch(x.per_row + x.rows[later]), x.per_row[x.rows[i]]++;
+        const uint32_t *restrict grad = x.grad + x.grad_rows[i] * x.width;
+        for (int a = 0; a < x.writes; a++) {
+            uint32_t *restrict row = x.written[a] + x.rows[i] * x.width;
+            for (int64_t j = 0; j < x.width; j++) row[j] += grad[j];
+        }
+    }
+}
+
+void floor_rows(scattered *x) { fastopt_pool_run(pool(), share_rows, x, x->threads); }

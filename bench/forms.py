@@ -8,7 +8,10 @@ import torch
 
 import fastopt
 
+from .floors import floor_of_rows
 from .work import Contender, random_array
+
+TABLE = (2**20, 48)
 
 
 @dataclass
@@ -58,11 +61,21 @@ def product_then_ours(work: Product, library: str) -> Contender:
     return Contender(lambda: (multiply(), opt.step(dense)), lambda: weights)
 
 
-def masked(share: float | None, shape: tuple[int, int] = (2**20, 48), **options: Any) -> Contender:
+def _mask(share: float, rows: int) -> np.ndarray:
+    return np.random.default_rng(2).random(rows) < share
+
+
+def masked(share: float | None, shape: tuple[int, int] = TABLE, **options: Any) -> Contender:
     """Adam on a random share of the rows; or with None, on a dense gradient."""
     weights, grad = random_array(shape, 0), random_array(shape, 1)
     opt = fastopt.Adam(weights, **options)
     if share is not None:
-        grad = fastopt.Masked(np.random.default_rng(2).random(shape[0]) < share, grad)
+        grad = fastopt.Masked(_mask(share, shape[0]), grad)
     opt.prepare(grad)
     return Contender(lambda: opt.step(grad), None if share is None else lambda: weights)
+
+
+def masked_floor(share: float) -> Contender:
+    rows = np.flatnonzero(_mask(share, TABLE[0]))
+    arrays = random_array(TABLE, 0), random_array(TABLE, 1)
+    return floor_of_rows(fastopt.rules.Adam(), *arrays, [(rows, rows)])

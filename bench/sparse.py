@@ -9,6 +9,7 @@ import torch
 
 import fastopt
 
+from .floors import floor_of_rows
 from .work import Contender, random_array
 
 BATCHES = 64
@@ -49,6 +50,13 @@ def ours(work: Lookups, table: np.ndarray | None = None, **options: Any) -> Cont
     offsets = work.offsets() if work.bag > 1 else None
     opt.prepare(fastopt.Rows(work.batches()[0], values, offsets))
     return work.contender(lambda: opt.step(fastopt.Rows(next(batches), values, offsets)), table)
+
+
+def floor(work: Lookups) -> Contender:
+    """It is given the distinct rows, and sums no duplicates."""
+    firsts = [(rows, np.sort(np.unique(rows, return_index=True)[1])) for rows in work.batches()]
+    batches = [(rows[first], first // work.bag) for rows, first in firsts]
+    return floor_of_rows(work.rule, work.table(), work.values(), batches)
 
 
 def torch_sparse_adam(work: Lookups) -> Contender:

@@ -1,33 +1,44 @@
 """Times what the cases leave out, and ranks it by distance from the floor.
 
-    python -m bench.sweep [formats] [interfaces] [sizes] [conditions] [start]
+    python -m bench.sweep [formats] [forms] [interfaces] [sizes] [conditions] [start]
+
+Sizes and shapes are odd ones, which nothing was tuned to. FASTOPT_ISA=avx2 picks the C backend's
+instruction set, and FASTOPT_BACKEND=numba the other backend. `bench.ranks` times `fastopt.mpi`, and
+`bench.layouts` inputs that need copying.
 
 The floor here is the float32 AdamW floor loop on as many weights, scaled by the bytes that the step
 must move. It takes turns with each entry, so that drift hits both.
 """
 
+import ctypes
 import itertools
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 import fastopt
-from fastopt import rules
-from fastopt.backends import c
+from fastopt import backends, rules
+from fastopt.arrays.memory import HOST, address
 from fastopt.formats.dtypes import BFLOAT16
+from fastopt.system import threads
 
 from . import sparse
-from .work import Work, floor, ours
+from .floors import compiled, floor
+from .models import MODELS
+from .work import Work, ours, random_array
 
-ADAMW, LARGE = rules.AdamW(), 24_000_017
+ADAMW = rules.AdamW()
+LARGE, SMALL = (4_001, 5_999), (37, 811)
 FORMATS: dict[str, tuple[Any, dict[str, Any]]] = {
     "float32": (np.float32, {}),
     "float64": (np.float64, {}),
@@ -37,50 +48,73 @@ FORMATS: dict[str, tuple[Any, dict[str, Any]]] = {
     "int8 state": (np.float32, {"state_dtype": "int8"}),
     "compact": (BFLOAT16, {"state_dtype": "int8", "master_weights": False}),
 }
-# GPT-2 small, and the convolutions and norms of a ResNet's last two stages.
-GPT2 = [(50257, 768), (1024, 768)] + 12 * [
-    (768, 2304),
-    (2304,),
-    (768, 768),
-    (768, 3072),
-    (3072,),
-    (3072, 768),
-    *[(768,)] * 6,
-]
-RESNET = [
-    shape
-    for n, repeats in ((256, 6), (512, 3))
-    for shape in repeats
-    * [(n, 4 * n, 1, 1), (n, n, 3, 3), (4 * n, n, 1, 1), *[(n,)] * 4, *[(4 * n,)] * 2]
-]
 
-Step = Callable[[], Any]
-Entries = Iterator[tuple[str, Work, Step]]
+
+class Entry(NamedTuple):
+    title: str
+    work: Work  # the weights that it updates
+    step: Callable[[], Any]
+    steps_per_call: int = 1
+
+
+Entries = Iterator[Entry]
 
 
 def bytes_per_weight(work: Work) -> float:
-    sample = np.zeros(1024, work.dtype)
+    sample = np.zeros((128, 128), work.dtype)
     state = fastopt.Optimizer(sample, work.rule, **work.options).state_nbytes
     return (3 * sample.nbytes + 2 * state) / sample.size
 
 
 def formats() -> Entries:
-    every_rule = [rule() for rule in rules.BUILTIN if rule not in (rules.Adam, rules.Muon)] + [
-        rules.SGD(momentum=0.9)
-    ]
-    for rule, (name, (dtype, options)), backend in itertools.product(
-        every_rule, FORMATS.items(), ("c", "numba")
+    every_rule = [rule() for rule in rules.BUILTIN if rule not in (rules.Adam, rules.Muon)]
+    every_rule += [rules.SGD(momentum=0.9), rules.Adam(rowwise=True), rules.Adagrad(rowwise=True)]
+    for rule, (name, (dtype, options)), shape in itertools.product(
+        every_rule, FORMATS.items(), (LARGE, SMALL)
     ):
         if rule.states or not options:
-            work = Work(rule, [LARGE], dtype, options)
-            yield (
-                f"{rule.name} ({len(rule.states)} states), {name}, {backend}",
-                work,
-                ours(work, backend=backend).step,
-            )
+            work = Work(rule, [shape], dtype, options)
+            title = f"{'row-wise ' * rule.walks_rows}{rule.name}, {len(rule.states)} states"
+            yield Entry(f"{title}, {name}, {work.size:,}", work, ours(work).step)
 
 
-def _through(interface: str, work: Work) -> Step:
+def _sources(height: int, width: int) -> Iterator[tuple[str, int, Any]]:
+    """Gradients in each form, with the number of rows that they update."""
+    rng, count = np.random.default_rng(0), height // 7 * 5
+    for batch in (1, 5, 45, 200):
+        factors = random_array((batch, height), 1), random_array((batch, width), 2)
+        yield f"Outer of {batch}", height, fastopt.Outer(*factors)
+    mask = rng.random(height) < 0.2
+    yield "Masked", mask.sum(), fastopt.Masked(mask, random_array((height, width), 1))
+    ids, values = rng.integers(height, size=count), random_array((count, width), 1)
+    distinct, offsets = len(np.unique(ids)), np.arange(0, count + 1, 5)
+    yield "Rows", distinct, fastopt.Rows(ids, values)
+    yield "bags", distinct, fastopt.Rows(ids, values[: count // 5], offsets, values[:, 0].copy())
+    entries = values[:, 0], (ids, rng.integers(width, size=count))
+    yield "SciPy", distinct, scipy.sparse.csr_array(entries, (height, width))
+
+
+def forms() -> Entries:
+    for shape, name in itertools.product((LARGE, (400_009, 37), SMALL), ("float32", "bfloat16")):
+        for form, rows, grad in _sources(*shape):
+            opt = fastopt.AdamW(random_array(shape, 0, FORMATS[name][0]))
+            opt.prepare(grad)
+            work = Work(ADAMW, [(rows, shape[1])], *FORMATS[name])
+            yield Entry(f"{form}, {name}, {shape}", work, partial(opt.step, grad))
+
+
+def _from_c(work: Work, steps: int) -> Callable[[], Any]:
+    library, arrays = compiled("from_c.c"), (work.weights(), work.grads())
+    columns = [[x.size for x in arrays[0]], *(list(map(address, own)) for own in arrays)]
+    library.open_model.restype, count = ctypes.c_void_p, len(work.shapes)
+    given = [(ctypes.c_int64 * count)(*column) for column in columns]
+    model = ctypes.c_void_p(library.open_model(ctypes.c_int64(count), *given, threads.limit))
+    step = partial(library.take_steps, model, ctypes.c_int64(steps))
+    weakref.finalize(step, lambda _: library.close_model(model), arrays)
+    return step
+
+
+def _through(interface: str, work: Work) -> Callable[[], Any]:
     weights, grads = work.weights(), work.grads()
     if interface == "update":
         states = [work.rule.init(array) for array in weights]
@@ -113,13 +147,12 @@ def _through(interface: str, work: Work) -> Step:
         return ours(
             replace(work, rule=replace(work.rule, lr=fastopt.schedules.Cosine(1e-3, 0, 10**6)))
         ).step
-    return ours(work, backend=interface).step
+    return ours(work).step
 
 
 def interfaces() -> Entries:
     names = (
-        "c",
-        "numba",
+        "Optimizer",
         "update",
         "torch",
         "fresh gradients",
@@ -127,50 +160,41 @@ def interfaces() -> Entries:
         "buckets of bfloat16",
         "a Fortran-ordered gradient",
     )
-    models = {
-        "GPT-2": GPT2,
-        "ResNet": RESNET,
-        "small network": [(64, 128), (128,), (128, 10), (10,)],
-    }
-    for (model, shapes), name in itertools.product(models.items(), names):
-        yield f"{model}, {name}", Work(ADAMW, shapes), _through(name, Work(ADAMW, shapes))
+    for model, shapes in MODELS.items():
+        work = Work(ADAMW, shapes)
+        for name in names:
+            yield Entry(f"{model}, {name}", work, _through(name, work))
+        steps = 1 + 10**6 // work.size
+        yield Entry(f"{model}, from C", work, _from_c(work, steps), steps)
 
 
 def sizes() -> Entries:
     for size in (1, 17, 999, 12_345, 40_001, 333_333, 5_000_011, 500_000_003):
-        for backend in ("c", "numba"):
-            yield (
-                f"{size:,} weights, {backend}",
-                Work(ADAMW, [size]),
-                ours(Work(ADAMW, [size]), backend=backend).step,
-            )
+        work = Work(ADAMW, [size])
+        yield Entry(f"{size:,} weights", work, ours(work).step)
 
 
 def conditions() -> Entries:
     for name in ("float32", "bfloat16", "compact"):
         work = Work(ADAMW, [LARGE], *FORMATS[name])
-        yield f"{name}, one thread (the floor has all)", work, ours(work, threads=1).step
-        for isa in ("avx2", "baseline"):
-            c.set_isa(isa)
-            yield f"{name}, {isa}", work, ours(work).step
-        c.set_isa(None)
+        yield Entry(f"{name}, one thread (the floor has all)", work, ours(work, threads=1).step)
     small = Work(ADAMW, [100_003])
     steps = itertools.cycle([ours(small).step for _ in range(200)])
-    yield "100K weights, cold caches (the floor's are warm)", small, lambda: next(steps)()
+    yield Entry("100K weights, cold caches (the floor's are warm)", small, lambda: next(steps)())
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
             for work in (small, Work(ADAMW, [LARGE])):
-                yield f"{work.size:,} weights, a busy neighbour", work, ours(work).step
+                yield Entry(f"{work.size:,} weights, a busy neighbour", work, ours(work).step)
         finally:
             neighbour.kill()
 
 
 @cache
-def floor_of(size: int) -> Step:
+def floor_of(size: int) -> Callable[[], Any]:
     return floor(Work(ADAMW, [size])).step
 
 
-def medians(steps: list[Step]) -> list[float]:
+def medians(steps: list[Callable[[], Any]]) -> list[float]:
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(4):
         for step, times in zip(steps, samples, strict=True):
@@ -207,23 +231,26 @@ print(f"first step {(time.perf_counter() - imported) * 1e3:.1f} ms")
             print(f"{rows:,} {kind}rows: first {first:.0f}, median {median:.0f}, p99 {p99:.0f} µs")
 
 
+def rank(name: str, entries: Entries) -> None:
+    rows = []
+    for title, work, step, steps_per_call in entries:
+        size = min(work.size, LARGE[0] * LARGE[1])  # past the caches, time grows in proportion
+        step()
+        seconds, floor_seconds = medians([step, floor_of(size)])
+        seconds /= steps_per_call
+        least = floor_seconds * work.size / size * bytes_per_weight(work) / 28
+        rows.append((seconds / least, seconds, title))
+        del step
+    print(f"\n{name}: times the floor, microseconds")
+    for distance, seconds, title in sorted(rows, reverse=True):
+        print(f"{distance:7.2f} {seconds * 1e6:10.1f}  {title}", flush=True)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (formats, interfaces, sizes, conditions)}
-    for name in sys.argv[1:] or [*parts, "start"]:
-        if name == "start":
-            start()
-            continue
-        rows = []
-        for title, work, step in parts[name]():
-            size = min(work.size, LARGE)  # past the caches, time grows in proportion
-            step()
-            seconds, floor_seconds = medians([step, floor_of(size)])
-            least = floor_seconds * work.size / size * bytes_per_weight(work) / 28
-            rows.append((seconds / least, seconds, title))
-            del step
-        print(f"\n{name}: times the floor, microseconds")
-        for distance, seconds, title in sorted(rows, reverse=True):
-            print(f"{distance:7.2f} {seconds * 1e6:10.1f}  {title}", flush=True)
+    ranked = {part.__name__: part for part in (formats, forms, interfaces, sizes, conditions)}
+    print(backends.describe(backends.choose("auto", HOST)))
+    for name in sys.argv[1:] or [*ranked, "start"]:
+        start() if name == "start" else rank(name, ranked[name]())
 
 
 if __name__ == "__main__":
