@@ -16,7 +16,8 @@ fastopt_status fastopt_open_sources(const fastopt_param *params, int64_t count,
                                     gradient_source **sources) {
     source_bytes total = {0};
     bool any = false;
-    for (const fastopt_param *p = params; p < params + count; p++) {
+    for (int64_t i = 0; i < count; i++) {
+        const fastopt_param *p = &params[i];
         if (!needs_source(p)) continue;
         source_bytes bytes = bytes_of(p, options);
         any = true, total.own += bytes.own;

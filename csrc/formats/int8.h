@@ -63,7 +63,7 @@ INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale
             bits[j] = i < n ? (i32v)load_f32(values + i, n - i) : (i32v){0};
             u32v lifted = is_signed ? (u32v)((f32v)((u32v)bits[j] & ~F32_SIGN) + scale)
                                     : (u32v)maximum_i32(bits[j], (i32v)base);
-            code[j] = (i32v)(lifted + nudge[j % LENGTH(nudge)]) >> CODE_SHIFT;
+            code[j] = (i32v)(lifted + nudge[j % (16 / FLOAT_LANES)]) >> CODE_SHIFT;
         }
         u32v top_bits = (is_signed ? pack_bytes(bits) : ~(u32v){0}) & 0x80808080;
         store_packed(codes + start, pack_bytes(code) ^ top_bits, n - start);
