@@ -44,7 +44,7 @@ lint: $(VENV)/installed-test
 stubs: $(VENV)/installed-test
 	$(BIN)/python tests/stubs.py
 
-# Rewrites the table and the chart in docs/performance.md. Let nothing else run meanwhile.
+# Rewrites the tables and the charts in docs/performance.md. Let nothing else run meanwhile.
 bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
 	mkdir -p build
 	$(BIN)/pytest bench/test_cases.py --benchmark-quiet --benchmark-json=build/bench.json
@@ -54,6 +54,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
 	$(BIN)/python -m bench.muon
 	$(BIN)/python -m bench.owned_state
 	$(BIN)/python -m bench.rules
+	$(BIN)/python -m bench.layouts
 
 gpu: $(VENV)/installed-gpu
 	$(BIN)/pytest -m gpu

@@ -37,6 +37,11 @@ class Case:
     size: int | None = None  # puts the case on the chart
     tolerance: dict[str, float] = field(default_factory=dict)  # by contender, for narrow weights
 
+    @property
+    def floor_target(self) -> float | None:
+        """The least wanted ratio of the floor's time to ours."""
+        return 0.9 if self.size == M else {3: 0.95, 18: 0.9, 19: 0.9}.get(self.number)
+
 
 def _reference(work: Work) -> Maker:
     shapes = (
@@ -180,6 +185,27 @@ def _numba(title: str, work: Work, target: float) -> Case:
     return Case(13, f"Numba, {title}", numba, _reference(work), {"fastopt's C": in_c}, target)
 
 
+def _compact_on_avx2() -> Case:
+    """Only fastopt is held to AVX2. The peers wait on memory, whatever their instruction set."""
+
+    def on_avx2() -> Contender:
+        contender = ours(COMPACT)
+
+        def step() -> None:
+            before = c.isa()
+            c.set_isa("avx2" if before == "avx512" else before)
+            contender.step()
+            c.set_isa(before)
+
+        return Contender(step, contender.first_weights)
+
+    found = _float32_peers(FLOAT32)
+    tolerance = dict.fromkeys(("fastopt", *found), 2**-6)
+    return Case(
+        9, "the same, on AVX2", on_avx2, _reference(COMPACT), found, 1.1, tolerance=tolerance
+    )
+
+
 GPT2 = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
 MANY = Work(ADAMW, [K] * 1000)
 FLOAT32 = Work(ADAMW, [64 * M])
@@ -236,6 +262,7 @@ CASES = [
         2.4 if c.isa() == "avx512" else 1.1,
         tolerance=dict.fromkeys(("fastopt", "torch fused", "DeepSpeed", "optax"), 2**-6),
     ),
+    _compact_on_avx2(),
     _dense(
         10,
         "float32 with int8 state, 16M",

@@ -68,6 +68,7 @@ def test_case(case, benchmark):
         number=case.number,
         title=case.title,
         target=case.target,
+        floor_target=case.floor_target,
         size=case.size,
         p99=float(np.percentile(benchmark.stats.stats.data, 99)),
         others={name: float(np.median(times)) for name, times in samples.items()},

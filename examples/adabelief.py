@@ -1,4 +1,4 @@
-"""AdaBelief (Zhuang et al., 2020) as a rule of one's own, timed beside the built-in Adam."""
+"""AdaBelief (Zhuang et al., 2020) as a custom rule, timed beside the built-in Adam."""
 
 import math
 import time

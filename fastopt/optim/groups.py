@@ -82,7 +82,7 @@ def completed(group: Mapping[str, Any], rule: Rule, defaults: Mapping[str, Any])
     if "lr_scale" in group and isinstance(group["rule"], str):  # a share of the optimizer's rate
         shared.append("lr")
     inherited |= own.hyperparameters | {key: defaults[key] for key in shared if key in defaults}
-    # A name is plain data. Only a rule of one's own cannot be found by it.
+    # A name is plain data. Only a custom rule cannot be found by it.
     return {**inherited, **group, "rule": own.name if type(own) in _BY_NAME.values() else own}
 
 

@@ -1,4 +1,4 @@
-"""Rules of one's own, from one scalar function."""
+"""Custom rules, from one scalar function."""
 
 import inspect
 from collections.abc import Callable, Sequence

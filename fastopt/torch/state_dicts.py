@@ -72,7 +72,7 @@ def export(
             own["low_bits"] = bits
         saved["state"][key] = own
     for group in saved["param_groups"]:
-        if isinstance(group.get("rule"), Rule):  # a rule of one's own is code, and not data
+        if isinstance(group.get("rule"), Rule):  # a custom rule is code, and not data
             group["rule"] = group["rule"].name
 
 

@@ -1,6 +1,6 @@
 # Builds the library and the C tests in each configuration, runs them, and compares their digests.
 #
-#   make -C tests/c -j4 PYTHON=...             everything
+#   make -C tests/c -j4 PYTHON=...             the usual configurations
 #   make -C tests/c CONFIGS="gcc clang-asan"   some configurations
 #   make -C tests/c CONFIGS=gcc ONLY=pool      the tests with "pool" in their names
 #
@@ -9,8 +9,8 @@
 ROOT := ../..
 BUILD ?= $(ROOT)/build/c-tests
 PYTHON ?= python3
-CONFIGS ?= gcc clang gcc-asan clang-asan clang-ubsan gcc-tsan clang-tsan \
-           no-avx gcc-aarch64 clang-aarch64
+# clang-asan and gcc-tsan run only if named, since the other compiler has those sanitizers too.
+CONFIGS ?= gcc clang gcc-asan clang-ubsan clang-tsan no-avx gcc-aarch64 clang-aarch64
 
 WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wstrict-prototypes -Wundef -Wvla \
             -Wformat=2 -Wwrite-strings -Wpointer-arith -Wimplicit-fallthrough

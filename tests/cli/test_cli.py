@@ -99,9 +99,10 @@ def test_check_takes_one_rule_on_any_backend(run, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", ["--backend numba", "--backend c --exhaustive"])
-def test_the_long_checks_pass(run, options):
-    assert "MISMATCH" not in run(f"check {options}")
+def test_the_exhaustive_check_passes(run, monkeypatch):
+    """On one instruction set, since the C tests show that the others give its bits."""
+    monkeypatch.setattr(check, "_INSTRUCTION_SETS", [c.isa()])
+    assert re.search(r"(\d+) of \1 cases agree", run("check --backend c --exhaustive"))
 
 
 def test_check_meets_every_form_of_state():

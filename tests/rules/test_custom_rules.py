@@ -1,4 +1,4 @@
-"""Rules of one's own."""
+"""Custom rules."""
 
 import math
 import pickle

@@ -195,5 +195,5 @@ def test_the_table_of_tests_gains_it(python, path, simulated):
 
 def test_the_commands_gain_it(python):
     output = python("-m", "fastopt", "check", "--backend", "c", "--rule", "Tethered")
-    assert "16 of 16 cases agree" in output
+    assert "20 of 20 cases agree" in output
     assert "Verified" in python("-m", "fastopt", "demo", "--rule", "Tethered", "--size", 999)

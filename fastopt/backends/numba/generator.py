@@ -1,4 +1,4 @@
-"""Turns a rule's formula, built in or of one's own, into scalar functions.
+"""Turns a rule's formula, built in or custom, into scalar functions.
 
 prepare(r, t, carried, tiny, bounds, totals) -> k
     What is the same for every element, such as `1 - beta**t`, in float64. r is the group's RULE

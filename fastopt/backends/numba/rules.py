@@ -1,4 +1,4 @@
-"""The built-in rules' formulas, for the CPU and CUDA. They are traced like a rule of one's own.
+"""The built-in rules' formulas, for the CPU and CUDA. They are traced like a custom rule.
 
 Each takes a weight, its gradient and the rule's declared state, with None for an array that is
 switched off. It returns what to subtract from the weight (under `returns_weight`, the new weight),

@@ -1,4 +1,4 @@
-"""The reference for a rule of one's own is its function, run by Python on one element at a time."""
+"""The reference for a custom rule is its function, run by Python on one element at a time."""
 
 import inspect
 import math
