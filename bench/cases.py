@@ -170,7 +170,8 @@ def _outer(batch: int, target: float, note: str = "", **options) -> Case:
     found = {f"{x}'s product, {step}": partial(then, work, x) for x in ("torch", "NumPy")}
     makers = (partial(forms.outer, work, backend=name) for name in ("auto", "numpy"))
     title = f"Outer, 8,192 x 4,096, batch {batch}{note}"
-    return Case(21, title, *makers, found, target)
+    least = partial(floor, Work(ADAMW, [work.shape]), reads_gradient=False)
+    return Case(21, title, *makers, found, target, least)
 
 
 def _masked(share: float, dense_steps: float) -> Case:

@@ -2,26 +2,30 @@
 #include "fastopt.h"
 
 typedef struct {
-    uint32_t *read[3], *written[4];
+    uint32_t *read[4], *written[4];
     int64_t size;
     int32_t reads, writes, threads;
 } arrays;
+
+/* A cache line at a time, since compilers do not reliably vectorise the loop below. */
+typedef uint32_t line __attribute__((vector_size(64), aligned(4)));
+enum { LANES = sizeof(line) / sizeof(uint32_t) };
+#define EACH(a, count) _Pragma("GCC unroll 4") for (int a = 0; a < 4; a++) if (a < (count))
 
 static volatile uint32_t sink; /* so that a pass which writes nothing still reads */
 
 static inline __attribute__((always_inline)) void touch(arrays x, int64_t at, int64_t end,
                                                         int reads, int writes) {
-    uint32_t total = 0;
-#pragma GCC ivdep
-    for (int64_t i = at; i < end; i++) {
+    line total = {0};
+    for (int64_t i = at; i + LANES <= end; i += LANES) {
         /* All loads come first: one that follows a store to the same place in a page must wait. */
-        uint32_t sum = 0, old[4];
-        for (int a = 0; a < reads; a++) sum += x.read[a][i];
-        for (int a = 0; a < writes; a++) old[a] = x.written[a][i];
-        for (int a = 0; a < writes; a++) x.written[a][i] = old[a] + sum;
+        line sum = (line){0} + 1, old[4];
+        EACH(a, reads) sum += *(line *)(x.read[a] + i);
+        EACH(a, writes) old[a] = *(line *)(x.written[a] + i);
+        EACH(a, writes) * (line *)(x.written[a] + i) = old[a] + sum;
         if (!writes) total += sum;
     }
-    sink = total;
+    for (int i = 0; i < LANES && !writes; i++) sink += total[i];
 }
 
 static void share(void *job, int32_t index) {
@@ -29,8 +33,7 @@ static void share(void *job, int32_t index) {
     int64_t at = x->size * index / x->threads, end = x->size * (index + 1) / x->threads;
 #pragma GCC unroll 16
     for (int form = 0; form < 15; form++)
-        if (x->reads == 1 + form / 5 && x->writes == form % 5)
-            touch(*x, at, end, 1 + form / 5, form % 5);
+        if (x->reads == form / 5 && x->writes == form % 5) touch(*x, at, end, form / 5, form % 5);
 }
 
 static fastopt_pool *pool(void) {

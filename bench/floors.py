@@ -20,7 +20,7 @@ from .work import Contender, Work
 
 class _Arrays(ctypes.Structure):
     _fields_ = (
-        ("read", ctypes.c_void_p * 3),
+        ("read", ctypes.c_void_p * 4),
         ("written", ctypes.c_void_p * 4),
         ("size", ctypes.c_int64),
         ("reads", ctypes.c_int32),
@@ -51,7 +51,7 @@ _PASSES = {
 }
 
 
-def floor(work: Work) -> Contender:
+def floor(work: Work, reads_gradient: bool = True) -> Contender:
     run, passes = compiled("floor.c").floor_pass, []
     for weights, grad in zip(work.weights(), work.grads(), strict=True):
         states = [x for x in work.rule.for_shape(weights.shape).states if x.per == "element"]
@@ -59,7 +59,7 @@ def floor(work: Work) -> Contender:
             str(i): HOST.zeros(weights.shape, weights.dtype, weights) for i in range(len(states))
         }
         held = {"w": weights, "g": grad, **state}
-        for read, written in _PASSES.get(work.rule.name, [("g", ["w", *state])]):
+        for read, written in _PASSES.get(work.rule.name, [("g" * reads_gradient, ["w", *state])]):
             pointers = (tuple(address(held[x]) for x in names) for names in (read, written))
             passes.append(_Arrays(*pointers, weights.size, len(read), len(written)))
             passes[-1].held = held
