@@ -14,18 +14,21 @@ static bool always(void) { return true; }
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-/* __builtin_cpu_supports also asks whether the operating system saves the wide registers. */
-static bool has_avx2(void) {
-    __builtin_cpu_init();
+/* Not __builtin_cpu_supports, whose runtime some linkers for macOS lack. `features` are of CPUID's
+ * leaf 7, and `registers` are the bits of XCR0 that say which ones the system saves. */
+static bool has_features(unsigned features, unsigned registers) {
+    const unsigned basic = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
     unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & basic) != basic) return false;
+    __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+    return (eax & registers) == registers && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           (ebx & features) == features;
 }
 
+static bool has_avx2(void) { return has_features(bit_AVX2, 0x06); }
+
 static bool has_avx512(void) {
-    __builtin_cpu_init();
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_features(bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, 0xE6);
 }
 
 #define EACH_ISA(X) X(avx512, has_avx512) X(avx2, has_avx2) X(baseline, always)
