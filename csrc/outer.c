@@ -28,8 +28,8 @@ static size_t panel_bytes_of(const fastopt_param *p, const fastopt_options *o) {
     return whole_lines((size_t)(most + 2 * MARGIN) * real_size(p));
 }
 
-static size_t scratch_bytes_of(const fastopt_param *p) {
-    return (size_t)p->row_count * PACKED_ROWS * real_size(p);
+static size_t scratch_bytes_of(const fastopt_param *p, fastopt_multiply library) {
+    return library ? 0 : (size_t)p->row_count * PACKED_ROWS * real_size(p);
 }
 
 /* The Gram matrices take one thread and float64, so they must save much arithmetic to be faster. */
@@ -42,7 +42,7 @@ source_bytes fastopt_product_bytes(const fastopt_param *p, const fastopt_options
     size_t packed = batch * (size_t)(p->row_width + WIDEST_STRIP) * real_size(p);
     size_t grams = gram_is_faster(p) ? batch * (2 * batch + FASTOPT_BLOCK) * sizeof(double) : 0;
     return (source_bytes){library_for(p, o) ? 0 : packed, grams,
-                          scratch_bytes_of(p) + panel_bytes_of(p, o)};
+                          scratch_bytes_of(p, library_for(p, o)) + panel_bytes_of(p, o)};
 }
 
 /* With L and R the factors, the squared norm is the sum of (L L')[a][b] (R R')[a][b]. It is -1
@@ -106,7 +106,7 @@ void *fastopt_fill_panel(const fastopt_param *p, const outer_product *product, i
                          int64_t begin, int64_t end) {
     int64_t width = p->row_width, size = (int64_t)real_size(p);
     char *scratch = product->panels + (size_t)thread * product->panel_bytes;
-    char *panel = scratch + scratch_bytes_of(p) + MARGIN * size;
+    char *panel = scratch + scratch_bytes_of(p, product->multiply) + MARGIN * size;
     /* Part of a row, then whole rows, then part of a row. Each overwrites what the last spilt. */
     for (int64_t at = start_of(p, begin); at < end;) {
         int64_t column = at % width, columns = smaller(width - column, end - at);

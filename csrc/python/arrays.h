@@ -187,8 +187,8 @@ static bool sort_written(matcher *m) {
 }
 
 static bool touches_written(const matcher *m, extent bytes) {
-    Py_ssize_t low =
-        0; /* the first that ends after `bytes` starts, found with no branch to guess */
+    /* The first that ends after `bytes` starts, found with no branch to guess. */
+    Py_ssize_t low = 0;
     for (Py_ssize_t left = m->written_count; left > 0; left /= 2)
         low += (m->written[low + left / 2].end <= bytes.start) * (left - left / 2);
     return low < m->written_count && m->written[low].start < bytes.end && bytes.start != bytes.end;

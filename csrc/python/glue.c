@@ -1,7 +1,7 @@
 /* The module fastopt._glue: recognises a step that is like the last one, so that Python need not.
  * It holds no policy and no message. Whatever it does not recognise, Python looks at. */
-#if !defined(Py_LIMITED_API) && !defined(Py_GIL_DISABLED) /* a build of all csrc, with no Python \
-                                                           */
+#if !defined(Py_LIMITED_API) && !defined(Py_GIL_DISABLED)
+/* A build of all csrc, with no Python. */
 #include "../fastopt.h"
 #else
 #include <Python.h>

@@ -28,6 +28,11 @@ def _is_numbers(items: Any) -> bool:
     return isinstance(items, Number)
 
 
+def _is_one_array(items: Any) -> bool:
+    """A list may also start with a scalar parameter's gradient, and go on with others'."""
+    return _is_numbers(items) and all(map(_is_numbers, items))
+
+
 def leaves(items: Any) -> list[Any]:
     """The arrays in containers of any depth, less any None."""
     if isinstance(items, Mapping) and not is_scipy(items):  # one of whose formats is a dict
@@ -36,7 +41,7 @@ def leaves(items: Any) -> list[Any]:
         return [] if items is None else [items]
     found = []
     for item in items:
-        if type(item) is np.ndarray or _is_numbers(item):
+        if type(item) is np.ndarray or (is_collection(item) and _is_one_array(item)):
             found.append(item)
         elif item is not None:
             found += leaves(item)

@@ -10,12 +10,11 @@ from fastopt.formats.dtypes import BFLOAT16
 
 from .memory import array_at
 
-CUDA = 2  # the type of device
-_HOST = (
-    1,
-    3,
-    11,
-)  # ordinary memory, and CUDA's and ROCm's pinned memory
+# Types of device.
+CUDA = 2
+ON_GPU = CUDA, 13  # and managed memory
+_HOST = 1, 3, 11  # ordinary memory, and CUDA's and ROCm's pinned memory
+
 _KINDS, _BFLOAT = "iuf", 4  # NumPy's kinds by DLPack's code, and the code that NumPy lacks
 _READ_ONLY = 1
 

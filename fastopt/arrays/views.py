@@ -13,9 +13,6 @@ from fastopt.formats.dtypes import BFLOAT16, FLOAT64, FLOATS
 from . import dlpack
 from .memory import Array, Memory, array_at, memory_of
 
-_DLPACK_CUDA = (2, 13)  # device memory, managed memory
-
-
 # Makes a view of another library's device array. The backends, which know devices, set this.
 adopt_device_array: Callable[[Any], Array]
 
@@ -86,7 +83,7 @@ def view_of(source: Any, label: str) -> Array | None:
         return _from_torch(source, torch, label)
     if hasattr(source, "footprint") or hasattr(source, "__cuda_array_interface__"):
         return _on_device(source, label)
-    if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in _DLPACK_CUDA:
+    if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in dlpack.ON_GPU:
         return _on_device(source, label)
     if isinstance(source, list | tuple | np.generic):
         return None

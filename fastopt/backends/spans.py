@@ -14,7 +14,7 @@ from fastopt.rules.base import MAX_SLOTS
 from fastopt.rules.options import ranges_of
 from fastopt.state.counters import CLOCK as CLOCK
 
-# Mirrors of csrc/fastopt.h, which Numba's kernels read too. A test holds them to the header.
+# csrc/fastopt.h's fastopt_rule, which Numba's kernels read too. A test holds it to the header.
 _RULE_NUMBERS = (
     "lr weight_decay eps beta1 beta2 momentum dampening lr_decay initial_accumulator_value "
     "alpha rho gamma momentum_decay ema_decay"

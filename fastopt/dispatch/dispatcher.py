@@ -103,7 +103,7 @@ class Dispatcher:
     def find(self, call: Call, extras: Extras) -> Ready | None:
         """A kept plan that fits the call, or fits it once its arrays are tidy."""
         kept = self.latest = self._kept.get(pattern_of(call, extras), self.latest)
-        if kept is None:
+        if kept is None or kept.with_copies != bool(call[2]):
             return None
         if kept.accepts(call, extras):
             return Ready(kept.plan, call)
@@ -119,20 +119,22 @@ class Dispatcher:
 
     def validate(self, call: Call, states: Sequence[Mapping[str, Array]], extras: Extras) -> Ready:
         """Check the call in full, probe its kernels, and make its plan. Nothing is written."""
-        call = self._in_order(call, extras)
+        given = call[1]
+        call = self._in_order((call[0], list(map(viewed, given)), *call[2:]), extras)
         validated = ValidatedCall(self.parameters, self.memory, call, states, extras.zero_grads)
         for span in validated.spans if self.wholes else ():
             span.whole = self.wholes.get(span.id)
-        self._planner.choose_library(validated.spans, call[1])
+        self._planner.choose_library(validated.spans, given)
         if self._check != "off" and self.backend != "numpy":
             probe(validated.spans, extras, self._planner)
         plan = self._planner.plan(validated.spans, self.counter, extras)
         keeping = None if self._compares else validated.for_keeping()
         if keeping and (rebind := plan.remember(validated.spans, keeping[0])):
-            if len(self._kept) >= MOST_PLANS:
+            pattern = pattern_of((call[0], given, *call[2:]), extras)
+            if len(self._kept) >= MOST_PLANS and pattern not in self._kept:
                 self._kept.popitem()
             self.latest = KeptPlan(plan, rebind, extras, bool(call[2]), keeping[1])
-            self._kept[pattern_of(call, extras)] = self.latest
+            self._kept[pattern] = self.latest
         return Ready(plan, call, validated, validated.staging)
 
     def run(self, plan: Plan, extras: Extras, ready: Ready | None = None) -> StepInfo:

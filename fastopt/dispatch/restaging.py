@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastopt.arrays.gradients import stored
 from fastopt.arrays.layout import Order, Staging
 from fastopt.arrays.overlap import Operand
 
@@ -19,6 +20,7 @@ def _whereabouts(array: Any) -> Any:
 class Restager:
     """The plan sees only the copies, so it cannot tell whether their originals overlap anything.
     A call therefore fits only if every array that it writes lies just where validation found it.
+    A gradient may move onto an original, which is harmless: it is read before the copy goes back.
     """
 
     def __init__(self, operands: Sequence[Operand], orders: dict[int, Order]) -> None:
@@ -33,7 +35,9 @@ class Restager:
     def __call__(self, call: tuple[list[Any], ...], staging: Staging) -> Any:
         """The call with copies in the place of those arrays, or None if it does not fit."""
         items = list(chain(*call))
-        if any(at < len(items) and _whereabouts(items[at]) != x for at, x in self._expected):
+        if any(
+            at < len(items) and _whereabouts(stored(items[at])) != x for at, x in self._expected
+        ):
             return None
         for at, order, written in self._copied:
             items[at] = staging.stand_in(items[at], order, written)

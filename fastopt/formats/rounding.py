@@ -85,6 +85,5 @@ def inwards(bounds: tuple[float | None, float | None], dtype: np.dtype) -> tuple
         gap = max(math.ulp(x) * coarseness, finest)
         return math.ceil(x / gap) * gap
 
-    return -math.inf if low is None else rounded_up(low), math.inf if high is None else -rounded_up(
-        -high
-    )
+    lowest = -math.inf if low is None else rounded_up(low)
+    return lowest, math.inf if high is None else -rounded_up(-high)

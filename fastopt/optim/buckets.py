@@ -55,7 +55,8 @@ class BucketedStep(Tally):
         with engine.lock:
             if not self.is_open:
                 raise RuntimeError("this step has ended: update belongs inside the with block")
-            if engine.structure.names_all(grads):
+            names_all = engine.structure.names_all
+            if names_all(grads) and (copy_to is None or names_all(copy_to)):
                 call, named = engine.call(grads, copy_to), None
             else:
                 named = engine.structure.select(grads, "grads")

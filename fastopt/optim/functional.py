@@ -107,6 +107,17 @@ def _flatten(param: Any) -> tuple[Structure, list[Any], frozenset[type]]:
     return structure, list(groups[0]["params"]), frozenset(map(type, groups[0]["params"]))
 
 
+def _as_dict(state: Mapping[str, Any]) -> dict[str, Any]:
+    arrays = dict(state)
+    for key, array in arrays.items():
+        if type(array) is np.ndarray and array.size and not np.may_share_memory(array, state[key]):
+            raise TypeError(
+                f"this {type(state).__name__} makes a new {key} at each read, so the updated "
+                "state would be lost: turn it into a dict once, and keep that"
+            )
+    return arrays
+
+
 def update(
     rule: Rule,
     param: Any,
@@ -140,7 +151,7 @@ def update(
     if set(map(type, states)) != {dict}:
         if not all(isinstance(own, Mapping) for own in states):
             raise TypeError("each parameter's state must be a dict of arrays, as rule.init gives")
-        states = list(map(dict, states))
+        states = list(map(_as_dict, states))
     copies = [] if copy_to is None else structure.flatten(copy_to, "copy_to")
     call = weights, structure.flatten(grad, "grad"), copies, states
 

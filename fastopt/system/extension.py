@@ -4,6 +4,7 @@ The glue only recognises what Python has accepted before. Without it, Python doe
 """
 
 from importlib import import_module
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -17,7 +18,9 @@ def _same_items(first: list[Any], second: list[Any]) -> bool:
     """Whether two lists' lists or dicts hold the very same objects."""
 
     def items(containers: list[Any]) -> list[Any]:
-        return [x for c in containers for x in (*c, *(c.values() if type(c) is dict else ()))]
+        return [
+            x for c in containers for x in (chain(*dict.items(c)) if isinstance(c, dict) else c)
+        ]
 
     same_sizes = list(map(len, first)) == list(map(len, second))
     return same_sizes and all(map(is_, items(first), items(second)))

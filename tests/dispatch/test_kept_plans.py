@@ -1,5 +1,7 @@
 """Steps on awkward arrays, or with no glue, are validated once and give the plain result."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ import fastopt
 from fastopt import Masked, Outer, Rows, rules
 from fastopt.backends import table
 from fastopt.dispatch import dispatcher
+from fastopt.system import extension
 
 SHAPE = (6, 10)
 
@@ -156,3 +159,27 @@ def test_a_sparse_step_writes_back_only_its_own_rows_of_such_a_table(monkeypatch
     monkeypatch.setattr(dispatcher.Dispatcher, "_write", write_after_another_worker)
     opt.step(Rows([2], np.ones((1, SHAPE[1]), np.float32)))
     assert weights[:, 0].tolist() == [9, 1, 0, 1, 1, 1]
+
+
+def test_a_step_may_drop_a_copy_that_was_not_flat(validations):
+    weights, copy = np.zeros(SHAPE), np.zeros(SHAPE, np.float16, order="F")
+    opt = fastopt.SGD(weights, lr=1.0)
+    for copy_to in (copy, None, copy, None):
+        opt.step(np.ones(SHAPE), copy_to=copy_to)
+    assert (weights == -4).all() and (copy == -3).all()
+
+
+def test_transposed_tensors_as_gradients_are_validated_once(validations):
+    weights = np.zeros(SHAPE, np.float32)
+    opt, grads = fastopt.SGD(weights, lr=1.0), [torch.ones(SHAPE[::-1]).T for _ in range(3)]
+    for grad in grads:
+        opt.step(grad)
+    assert (weights == -3).all() and len(validations) == 1
+
+
+def test_with_no_glue_an_edit_to_any_kind_of_dict_is_seen():
+    group = OrderedDict(lr=1.0)
+    seen = [dict(group)]
+    assert extension._same_items([group], seen)
+    group["lr"] = 0.5
+    assert not extension._same_items([group], seen)

@@ -93,3 +93,14 @@ def test_wrong_buckets_are_refused_and_a_bad_gradient_is_named():
                 step.update(bucket)
         step.update({"head": good * np.nan})
     assert np.array_equal(opt.params["head"], model()["head"]) and opt.steps_taken == 1
+
+
+def test_a_bucket_of_all_parameters_may_copy_only_some():
+    params, copy = {"a": np.zeros(3), "b": np.zeros(3)}, np.zeros(3, np.float32)
+    with fastopt.SGD(params, lr=1.0).begin_step() as step:
+        step.update({"a": np.ones(3), "b": np.ones(3)}, copy_to={"a": copy})
+    assert copy.tolist() == params["b"].tolist() == [-1] * 3
+
+
+def test_the_norm_takes_a_list_that_starts_with_a_scalar():
+    assert fastopt.squared_norm({"layer": [np.float64(2), None, np.ones(3)]}) == 7

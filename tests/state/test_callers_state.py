@@ -191,3 +191,11 @@ def test_autograd_is_told_of_every_other_write(write, tmp_path):
     write(opt, tensor, tmp_path / "saved")
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_update_refuses_state_that_is_read_anew_from_a_file(tmp_path):
+    rule, weights = fastopt.rules.Adam(), np.ones(3)
+    np.savez(tmp_path / "state.npz", **rule.init(weights))
+    with np.load(tmp_path / "state.npz") as state, pytest.raises(TypeError, match="would be lost"):
+        fastopt.update(rule, weights, np.ones(3), state, step=1)
+    assert (weights == 1).all()
