@@ -35,10 +35,11 @@ def headlines(benchmarks: list[dict], path: Path) -> None:
     ratios, labels, peers = zip(*sorted(bars), strict=True)
     figure = Figure(figsize=(8.5, 3.8), layout="constrained")
     axes = figure.subplots()
-    drawn = axes.barh(labels, [x - 1 for x in ratios], left=1, color="#2a6f97")
+    drawn = axes.barh(labels, ratios, color="#2a6f97")
+    axes.axvline(1, color="black", linewidth=0.8)
     texts = [f"{x:.{0 if x >= 10 else 1}f}x {peer}" for x, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(drawn, texts, padding=4, fontsize=9)
-    axes.set(xscale="log", xlim=(0.9, 3 * max(ratios)))
+    axes.set(xscale="log", xlim=(0.8, 3 * max(ratios)))
     axes.set_xlabel("times as fast as the fastest peer, on two cores (AdamW unless named)")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{x}x" for x in ticks])
     axes.minorticks_off()

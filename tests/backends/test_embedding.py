@@ -52,6 +52,7 @@ def final_loss(output):
 
 
 @needs_elf
+@pytest.mark.slow
 def test_the_shared_library_exports_the_header_and_nothing_else(prefix):
     declared = set(re.findall(r"^FASTOPT_API .*?(\w+)\(", HEADER.read_text(), re.MULTILINE))
     assert "fastopt_step" in declared
@@ -59,6 +60,7 @@ def test_the_shared_library_exports_the_header_and_nothing_else(prefix):
 
 
 @needs_elf
+@pytest.mark.slow
 def test_the_static_library_claims_only_its_own_names(prefix):
     names = symbols("--extern-only", "--defined-only", prefix / "lib/libfastopt.a")
     assert "fastopt_step" in names
@@ -66,6 +68,7 @@ def test_the_static_library_claims_only_its_own_names(prefix):
 
 
 @needs_elf
+@pytest.mark.slow
 def test_the_soname_is_the_abi_version_and_only_the_c_runtime_is_needed(prefix):
     entries = run("objdump", "--private-headers", prefix / "lib/libfastopt.so")
     assert re.findall(r"SONAME +(\S+)", entries) == [f"libfastopt.so.{ABI}"]
@@ -74,6 +77,7 @@ def test_the_soname_is_the_abi_version_and_only_the_c_runtime_is_needed(prefix):
 
 
 @needs_elf
+@pytest.mark.slow
 def test_nothing_that_prints_exits_or_aborts_is_linked(prefix):
     """It also holds allocation to the calls that tests/c/hooks.c counts."""
     allowed = re.compile(
@@ -103,6 +107,7 @@ def test_fast_math_is_an_error(flag):
         assert done.returncode != 0 and "needs IEEE arithmetic" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_c_example_learns_and_gives_the_same_bits_as_python(examples, tmp_path):
     assert final_loss(run(examples / "train", tmp_path / "trace")) < 1e-3
     first, *steps = np.fromfile(tmp_path / "trace", np.float32).reshape(1001, 3, -1)
@@ -116,6 +121,7 @@ def test_the_c_example_learns_and_gives_the_same_bits_as_python(examples, tmp_pa
     assert min(norms) < 1 < max(norms)
 
 
+@pytest.mark.slow
 def test_the_cpp_example_runs_on_its_own_threads(examples):
     # Ten steps of two passes, on four threads.
     assert "ran 80 tasks, with the same weights" in run(examples / "threads")
@@ -124,6 +130,7 @@ def test_the_cpp_example_runs_on_its_own_threads(examples):
 @pytest.mark.parametrize(
     "static", [[], pytest.param(["--static"], marks=needs_elf)], ids=["shared", "static"]
 )
+@pytest.mark.slow
 def test_pkg_config_links_a_program(prefix, static, tmp_path):
     query = ["pkg-config", *static, "--cflags", "--libs", "fastopt"]
     flags = run(*query, PKG_CONFIG_PATH=prefix / "lib/pkgconfig").split()
@@ -145,6 +152,7 @@ def test_the_manual_runs_on_the_library_in_the_python_package(tmp_path):
 
 
 @needs_elf
+@pytest.mark.slow
 def test_the_c_tests_pass_on_the_installed_library(prefix, tmp_path):
     """`make -C tests/c` runs the same ones under sanitizers and emulators."""
     folder, program = ROOT / "tests/c", tmp_path / "c-tests"
