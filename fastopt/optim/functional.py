@@ -101,19 +101,22 @@ def _flatten(param: Any) -> tuple[Structure, list[Any], frozenset[type]]:
         return _SINGLE, [param], frozenset()
     if type(param) is list and set(map(type, param)) == {np.ndarray}:
         return Structure(None, len(param), single=False), param, frozenset()
-    structure, groups = parse_params(param)
+    structure, groups = parse_params(_as_dict(param))
     if len(groups) > 1 or len(groups[0]) > 1:
         raise TypeError("update takes no groups: call it once for each")
     return structure, list(groups[0]["params"]), frozenset(map(type, groups[0]["params"]))
 
 
-def _as_dict(state: Mapping[str, Any]) -> dict[str, Any]:
-    arrays = dict(state)
+def _as_dict(given: Any) -> Any:
+    """For an argument that a step writes. Anything but another kind of mapping stays as it is."""
+    if type(given) is dict or not isinstance(given, Mapping):
+        return given
+    arrays = dict(given)
     for key, array in arrays.items():
-        if type(array) is np.ndarray and array.size and not np.may_share_memory(array, state[key]):
+        if type(array) is np.ndarray and array.size and not np.may_share_memory(array, given[key]):
             raise TypeError(
-                f"this {type(state).__name__} makes a new {key} at each read, so the updated "
-                "state would be lost: turn it into a dict once, and keep that"
+                f"this {type(given).__name__} makes a new {key} at each read, so the update "
+                "would be lost: turn it into a dict once, and keep that"
             )
     return arrays
 
@@ -152,7 +155,7 @@ def update(
         if not all(isinstance(own, Mapping) for own in states):
             raise TypeError("each parameter's state must be a dict of arrays, as rule.init gives")
         states = list(map(_as_dict, states))
-    copies = [] if copy_to is None else structure.flatten(copy_to, "copy_to")
+    copies = [] if copy_to is None else structure.flatten(_as_dict(copy_to), "copy_to")
     call = weights, structure.flatten(grad, "grad"), copies, states
 
     shape = getattr(weights[0], "shape", None)

@@ -199,3 +199,15 @@ def test_update_refuses_state_that_is_read_anew_from_a_file(tmp_path):
     with np.load(tmp_path / "state.npz") as state, pytest.raises(TypeError, match="would be lost"):
         fastopt.update(rule, weights, np.ones(3), state, step=1)
     assert (weights == 1).all()
+
+
+@pytest.mark.parametrize("argument", ["param", "copy_to"])
+def test_update_refuses_weights_and_copies_that_are_read_anew_from_a_file(argument, tmp_path):
+    rule, given = fastopt.rules.Adam(), {"param": {"w": np.ones(3)}, "copy_to": {"w": np.ones(3)}}
+    state = {"w": rule.init(np.ones(3))}
+    np.savez(tmp_path / "arrays.npz", **given[argument])
+    with np.load(tmp_path / "arrays.npz") as lazy, pytest.raises(TypeError, match="would be lost"):
+        fastopt.update(
+            rule, grad={"w": np.ones(3)}, state=state, step=1, **given | {argument: lazy}
+        )
+    assert not state["w"]["exp_avg"].any()
