@@ -138,6 +138,7 @@ class BackwardStepper:
             try:
                 others = [x for x in self._hooks.params if id(x) not in self._updated]
                 if rest := _with_gradients(others):
+                    self._hooks.reattach(rest[key] for key in rest.keys() - self._arrived.keys())
                     self._apply(rest)
             finally:
                 self.end_pass()
@@ -187,6 +188,7 @@ class BackwardStepper:
             self.end_pass()
             if not (tally := self.tally):
                 self.follow_parameters()  # there may be no hook yet, as when all modules were lazy
+                self._hooks.reattach(self._hooks.params)
                 return False
             optimizer, done, self._updated = self._optimizer(), self._updated, {}
             optimizer.last_step = None

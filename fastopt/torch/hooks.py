@@ -1,7 +1,7 @@
 """Keeps a gradient hook on each of an optimizer's parameters, as those come and go."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -42,6 +42,12 @@ class GradientHooks:
             if not self.covers(param) and _can_have_gradient(param):
                 self._handles[id(param)] = _register(param, on_gradient)
         self._lists = lists if len(self.params) == len(params) else []  # look at lazy ones again
+
+    def reattach(self, params: Iterable[Tensor]) -> None:
+        """`torch.utils.swap_tensors`, which may convert a module, leaves a parameter's hooks listed
+        but never called. Setting that list again tells autograd of them."""
+        for param in filter(self.covers, params):
+            param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
     def covers(self, param: Tensor) -> bool:
         return id(param) in self._handles

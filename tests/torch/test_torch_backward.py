@@ -389,6 +389,20 @@ def test_a_model_with_only_lazy_modules_joins_after_its_first_step():
     assert opt.last_step.step == 2
 
 
+@pytest.mark.parametrize("part", ["", "layers"])
+def test_parameters_whose_tensors_are_swapped_join_again_after_one_step(part, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    runs = pair()
+    assert_trains_alike(runs, [1])
+    for model, _ in runs:
+        model.get_submodule(part).float()
+    assert_trains_alike(runs, [1])
+    model, held = runs[0][0], []
+    model.table.weight.register_hook(lambda _: held.append(model.layers[2][0].weight.grad))
+    assert_trains_alike(runs, [1])
+    assert held == [None]
+
+
 def test_gradients_may_be_deleted_before_step():
     runs = (model, opt), _ = pair()
     train(*runs[1], [0])
