@@ -11,6 +11,7 @@ from table import FORMATS
 import fastopt
 from fastopt.checkpoint.tensorfile import VERSION
 from fastopt.optim import files
+from fastopt.optim.values import read_state
 from fastopt.schedules import Performance, Warmup
 
 FOLDER = Path(__file__).with_name("data")
@@ -42,7 +43,7 @@ def run(storage):
 def meaning(opt):
     """Some of the values that the stored bits stand for. Each file records them when written."""
     decoded = [opt.read_master()["matrix"], opt.ema["matrix"]]
-    decoded += [opt.engine.read_state(0, name) for name in ("exp_avg", "exp_avg_sq")]
+    decoded += [read_state(opt.engine, 0, name) for name in ("exp_avg", "exp_avg_sq")]
     return [array.flat[::7].tolist() for array in decoded]
 
 

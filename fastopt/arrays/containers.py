@@ -63,6 +63,22 @@ def _twice(name: str) -> ValueError:
     return ValueError(f"params has the name {name!r} twice")
 
 
+def require_lasting(container: Any) -> None:
+    """For one whose arrays a step writes. An open .npz file, for example, is refused."""
+    if type(container) is dict or not isinstance(container, Mapping):
+        return
+    for key, array in container.items():
+        if (
+            type(array) is np.ndarray
+            and array.size
+            and not np.may_share_memory(array, container[key])
+        ):
+            raise TypeError(
+                f"this {type(container).__name__} makes a new {key} at each read, so the update "
+                "would be lost: turn it into a dict once, and keep that"
+            )
+
+
 def _listed(items: Any, count: int, what: str) -> list[Any]:
     if type(items) is not list:
         if not is_collection(items):
@@ -81,9 +97,13 @@ def _by_keys(items: Any, keys: Any, what: str) -> list[Any]:
     return [items[key] for key in keys]
 
 
-def _collect(branch: Branch, items: Any, what: str, found: Any, may_lack: bool) -> None:
+def _collect(
+    branch: Branch, items: Any, what: str, found: Any, may_lack: bool, written: bool
+) -> None:
     """Enter each parameter's item in `found`, under its position. None may stand for a branch."""
     kind, children = branch
+    if written:
+        require_lasting(items)
     if may_lack and isinstance(items, Mapping):
         validation.same_names(what, items, [key for key in items if key in children])
         pairs: Iterable[Any] = items.items()
@@ -95,7 +115,7 @@ def _collect(branch: Branch, items: Any, what: str, found: Any, may_lack: bool) 
         if type(child := children[key]) is int:
             found[child] = item
         elif item is not None:
-            _collect(child, item, f"{what}[{key!r}]", found, may_lack)
+            _collect(child, item, f"{what}[{key!r}]", found, may_lack, written)
 
 
 def _copied(node: Any) -> Any:
@@ -151,12 +171,16 @@ class Structure:
             self.nested[0] if self.nested else Branch(dict if self.keys else list, self.positions)
         )
 
-    def flatten(self, items: Any, what: str) -> list[Any]:
+    def flatten(self, items: Any, what: str, written: bool = False) -> list[Any]:
         if self.single:
             return [items]
         if self.nested:
-            _collect(self.root, items, what, flat := [None] * self.count, may_lack=False)
+            _collect(
+                self.root, items, what, flat := [None] * self.count, may_lack=False, written=written
+            )
             return flat
+        if written:
+            require_lasting(items)
         return _by_keys(items, self.keys, what) if self.keys else _listed(items, self.count, what)
 
     def names_all(self, items: Any) -> bool:
@@ -166,7 +190,7 @@ class Structure:
         is_dict = type(items) is dict or isinstance(items, Mapping)
         return not is_dict or (self.keys is not None and len(items) == self.count)
 
-    def select(self, items: Any, what: str) -> dict[int, Any]:
+    def select(self, items: Any, what: str, written: bool) -> dict[int, Any]:
         """By position, the items of some parameters. A dict may lack keys, may stand for a list
         with positions as its keys, and at the top may have whole names as keys."""
         if self.single:
@@ -175,7 +199,7 @@ class Structure:
         if type(items) is dict and items.keys() <= positions.keys():
             return {positions[key]: item for key, item in items.items()}
         found: dict[int, Any] = {}
-        _collect(self.root, items, what, found, may_lack=True)
+        _collect(self.root, items, what, found, may_lack=True, written=written)
         return found
 
     def unflatten(self, items: Iterable[Any]) -> Any:
@@ -196,6 +220,7 @@ class Structure:
 def _members(params: Any) -> list[tuple[Any, Any]]:
     """(name or None, array or container) for each entry of one group."""
     if isinstance(params, Mapping):
+        require_lasting(params)
         return list(params.items())
     if isinstance(params, set | frozenset):
         raise TypeError("params must have an order, which a set does not")
@@ -234,6 +259,7 @@ class _Parser:
             siblings[path[-1]] = len(self._paths)
             self._paths.append(path)
             return arrays.append(value)
+        require_lasting(value)
         self._is_nested, is_dict = True, isinstance(value, Mapping)
         kind = dict if is_dict else type(value) if isinstance(value, tuple) else list
         branch = siblings.setdefault(path[-1], Branch(kind, {}))

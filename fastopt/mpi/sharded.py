@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,7 @@ from fastopt.optim.front import OwningFront
 from fastopt.optim.groups import group_defaults, parse_group
 from fastopt.optim.owned import OwningEngine
 from fastopt.optim.settings import Settings
+from fastopt.optim.values import put_averages, put_back_weights, read_master
 from fastopt.rules.base import Rule
 from fastopt.system.atomic import FilePath
 from fastopt.system.interrupts import uninterrupted
@@ -99,7 +101,7 @@ class Sharded(OwningFront):
         def check() -> tuple[dict[str, Any], list[bool]]:
             scale = engine.extras(grad_scale, zero_grads).grad_scale
             weights.extend(partition.weights())
-            sources.extend(engine.structure.flatten(grads, "grads"))
+            sources.extend(engine.structure.flatten(grads, "grads", written=zero_grads))
             own.extend(partition.gradients(sources, zero_grads))
             shared = {"grad_scale": scale, **self._hyperparameters()}
             if not engine.is_fitted:  # so that an edit which is refused stops all ranks here
@@ -169,10 +171,10 @@ class Sharded(OwningFront):
                 weights = self._partition.weights()
                 on_all_ranks(self._comm, lambda: kept.extend((x, x.copy("K")) for x in weights))
                 with self._partition.editing(weights) as engine.sources:
-                    on_all_ranks(self._comm, engine.put_averages)
+                    on_all_ranks(self._comm, partial(put_averages, engine))
 
         def leave() -> None:
-            self.engine.put_back_weights()  # for the low bits
+            put_back_weights(self.engine)  # for the low bits
             views.mark_written(self._partition.sources)
             while kept:
                 np.copyto(*kept.pop())
@@ -182,7 +184,7 @@ class Sharded(OwningFront):
     def read_master(self) -> Any:
         """The whole weights with their low bits, as new float32 (or float64) arrays."""
         with self._agreed() as engine:
-            return engine.structure.unflatten(self._partition.assemble(engine.read_master()))
+            return engine.structure.unflatten(self._partition.assemble(read_master(engine)))
 
     def read_ema(self) -> Any:
         """The whole moving averages as new arrays, with None for a group that keeps none."""

@@ -55,11 +55,11 @@ class BucketedStep(Tally):
         with engine.lock:
             if not self.is_open:
                 raise RuntimeError("this step has ended: update belongs inside the with block")
-            names_all = engine.structure.names_all
+            names_all, zero_grads = engine.structure.names_all, self.extras.zero_grads
             if names_all(grads) and (copy_to is None or names_all(copy_to)):
-                call, named = engine.call(grads, copy_to), None
+                call, named = engine.call(grads, copy_to, zero_grads), None
             else:
-                named = engine.structure.select(grads, "grads")
+                named = engine.structure.select(grads, "grads", written=zero_grads)
             pairs = enumerate(call[1]) if named is None else named.items()
             present = [index for index, grad in pairs if grad is not None]
             if not self._updated.isdisjoint(present):
@@ -74,7 +74,9 @@ class BucketedStep(Tally):
     def _step_on(self, grads: dict[int, Any], copy_to: Any, extras: Extras) -> StepInfo:
         """With a plan for just these parameters, so that the others cost nothing."""
         engine = self._engine
-        targets = None if copy_to is None else engine.structure.select(copy_to, "copy_to")
+        targets = (
+            None if copy_to is None else engine.structure.select(copy_to, "copy_to", written=True)
+        )
         for is_retry in (False, True):
             if is_retry or not engine.is_fitted:
                 engine.refresh()

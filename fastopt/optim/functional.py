@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt import validation
 from fastopt.arrays import views
-from fastopt.arrays.containers import Structure, parse_params
+from fastopt.arrays.containers import Structure, parse_params, require_lasting
 from fastopt.arrays.memory import memory_of
 from fastopt.backends.spans import Group
 from fastopt.dispatch.ledger import StepInfo
@@ -101,24 +101,10 @@ def _flatten(param: Any) -> tuple[Structure, list[Any], frozenset[type]]:
         return _SINGLE, [param], frozenset()
     if type(param) is list and set(map(type, param)) == {np.ndarray}:
         return Structure(None, len(param), single=False), param, frozenset()
-    structure, groups = parse_params(_as_dict(param))
+    structure, groups = parse_params(param)
     if len(groups) > 1 or len(groups[0]) > 1:
         raise TypeError("update takes no groups: call it once for each")
     return structure, list(groups[0]["params"]), frozenset(map(type, groups[0]["params"]))
-
-
-def _as_dict(given: Any) -> Any:
-    """For an argument that a step writes. Anything but another kind of mapping stays as it is."""
-    if type(given) is dict or not isinstance(given, Mapping):
-        return given
-    arrays = dict(given)
-    for key, array in arrays.items():
-        if type(array) is np.ndarray and array.size and not np.may_share_memory(array, given[key]):
-            raise TypeError(
-                f"this {type(given).__name__} makes a new {key} at each read, so the update "
-                "would be lost: turn it into a dict once, and keep that"
-            )
-    return arrays
 
 
 def update(
@@ -154,9 +140,11 @@ def update(
     if set(map(type, states)) != {dict}:
         if not all(isinstance(own, Mapping) for own in states):
             raise TypeError("each parameter's state must be a dict of arrays, as rule.init gives")
-        states = list(map(_as_dict, states))
-    copies = [] if copy_to is None else structure.flatten(_as_dict(copy_to), "copy_to")
-    call = weights, structure.flatten(grad, "grad"), copies, states
+        for own in states:
+            require_lasting(own)
+        states = [own if type(own) is dict else dict(own) for own in states]
+    copies = [] if copy_to is None else structure.flatten(copy_to, "copy_to", written=True)
+    call = weights, structure.flatten(grad, "grad", zero_grads), copies, states
 
     shape = getattr(weights[0], "shape", None)
     code = rule.variant, settings.backend, settings.check, settings.ema_decay is None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -24,6 +25,14 @@ from .front import OwningFront
 from .groups import group_defaults
 from .owned import OwningEngine
 from .settings import Settings
+from .values import (
+    put_averages,
+    put_back_weights,
+    read_master,
+    read_state,
+    reset_rows,
+    write_master,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -78,7 +87,7 @@ class Optimizer(OwningFront):
                 engine.in_step, extras = True, engine.extras(grad_scale, zero_grads)
                 if copy_to is None and engine.structure.single:  # a tenth of a small step's time
                     return engine.step((engine.sources, [grads], [], []), extras)
-                return engine.step(engine.call(grads, copy_to), extras)
+                return engine.step(engine.call(grads, copy_to, zero_grads), extras)
             finally:
                 engine.in_step = False
 
@@ -119,7 +128,8 @@ class Optimizer(OwningFront):
             if grads is None:
                 grads = engine.structure.unflatten([None] * engine.structure.count)
             engine.commit()
-            engine.prepare(engine.call(grads, copy_to), engine.extras(grad_scale, zero_grads))
+            call = engine.call(grads, copy_to, zero_grads)
+            engine.prepare(call, engine.extras(grad_scale, zero_grads))
 
     @property
     def params(self) -> Any:
@@ -146,12 +156,13 @@ class Optimizer(OwningFront):
 
         The average is the moving one in a group with `ema_decay`, and else the rule's own.
         """
-        return self.engine.averaging(self.engine.put_averages, self.engine.put_back_weights)
+        engine = self.engine
+        return engine.averaging(partial(put_averages, engine), partial(put_back_weights, engine))
 
     def read_master(self) -> Any:
         """The weights with their low bits, as new float32 (or float64) arrays on the host."""
         with self._refreshed() as engine:
-            return engine.structure.unflatten(engine.read_master())
+            return engine.structure.unflatten(read_master(engine))
 
     def write_master(self, values: Any) -> None:
         """Set the weights and their low bits from wider values."""
@@ -164,7 +175,7 @@ class Optimizer(OwningFront):
                 masters.append(views.readable_floats(source, label))
                 views.require_shape(masters[-1], weights.shape, label)
             with uninterrupted():
-                engine.write_master(masters)
+                write_master(engine, masters)
 
     def lookahead(self) -> Any:
         """SGD's look-ahead point θ − ημm, as new host arrays: take the next gradient there."""
@@ -173,11 +184,11 @@ class Optimizer(OwningFront):
         with self._refreshed() as engine:
             if not (engine.in_step or engine.opener):
                 engine.follow_options()
-            points = engine.read_master()
+            points = read_master(engine)
             for index, weights in enumerate(engine.weights()):
                 point, group = points[index], engine.parameters[index].group
                 if isinstance(group.rule, rules.SGD) and group.rule.momentum:
-                    buffer = engine.read_state(index, "momentum_buffer").astype(point.dtype)
+                    buffer = read_state(engine, index, "momentum_buffer").astype(point.dtype)
                     point -= group.lr * group.rule.momentum * buffer
                 points[index] = np.asarray(point, weights.dtype)
             return engine.structure.unflatten(points)
@@ -185,7 +196,7 @@ class Optimizer(OwningFront):
     def reset_rows(self, param: Any, indices: Any) -> None:
         """Give recycled rows fresh state. `param` is the array itself, or its key in `params`."""
         with self._refreshed(changes=True) as engine, uninterrupted():
-            engine.reset_rows(engine.index_of(param), indices)
+            reset_rows(engine, engine.index_of(param), indices)
 
     def replace(self, old: Any, new: Any, rows: Any = None) -> None:
         """Train `new` in the place of `old`, from which it may differ in its number of rows.

@@ -13,15 +13,13 @@ from fastopt.arrays.containers import Structure
 from fastopt.arrays.layout import order_for
 from fastopt.arrays.memory import Array, assign, memory_of, on_host
 from fastopt.arrays.overlap import Operand, refuse_overlap
-from fastopt.arrays.sources import row_indices
 from fastopt.dispatch.dispatcher import Dispatcher
 from fastopt.dispatch.plans import Call
-from fastopt.formats import int8, low_bits
-from fastopt.formats.dtypes import FLOAT32, INT8_CODES, wide_dtype
+from fastopt.formats.dtypes import INT8_CODES
 from fastopt.rules import Rule
 from fastopt.state import averages
 from fastopt.state.holder import Holder
-from fastopt.state.rows import Move, start_rows
+from fastopt.state.rows import Move
 from fastopt.system.interrupts import uninterrupted
 
 from .batch import Batch, Member
@@ -90,9 +88,9 @@ class OwningEngine(Engine):
     def dtype_of(self, index: int) -> np.dtype:
         return self._forms[index][1]
 
-    def call(self, grads: Any, copy_to: Any) -> Call:
-        copies = [] if copy_to is None else self.structure.flatten(copy_to, "copy_to")
-        return self.sources, self.structure.flatten(grads, "grads"), copies, []
+    def call(self, grads: Any, copy_to: Any, zero_grads: bool) -> Call:
+        copies = [] if copy_to is None else self.structure.flatten(copy_to, "copy_to", written=True)
+        return self.sources, self.structure.flatten(grads, "grads", zero_grads), copies, []
 
     def weights(self) -> list[Array]:
         labels = self.structure.labels
@@ -279,62 +277,3 @@ class OwningEngine(Engine):
             for array in state.values():
                 flat = array.transpose(order_for(array.ndim, parameter.order)).reshape(-1)
                 self.memory.commit(flat)
-
-    @np.errstate(all="ignore")
-    def read_master(self) -> list[np.ndarray]:
-        return [
-            np.asarray(low_bits.join(on_host(weights), on_host(state["low_bits"])), FLOAT32)
-            if "low_bits" in state
-            else on_host(weights).astype(wide_dtype(weights.dtype))
-            for weights, state in zip(self.weights(), self.states, strict=True)
-        ]
-
-    @np.errstate(all="ignore")
-    def write_master(self, masters: Sequence[Array]) -> None:
-        views.mark_written(self.sources)
-        for weights, state, master in zip(self.weights(), self.states, masters, strict=True):
-            values = on_host(master)
-            if "low_bits" in state:
-                values, remainder = low_bits.split(weights.dtype, values)
-                self.memory.put(state["low_bits"], ..., remainder)
-            self.memory.put(weights, ..., values)
-
-    def put_averages(self) -> None:
-        """Overwrite the weights, until `put_back_weights`."""
-        self.settle()
-        weights = self.refresh()
-        if not any(x.storage.ema or x.rule.averaging for x in self.groups.options):
-            raise ValueError("there is no average: give ema_decay, or use a rule that keeps one")
-        views.mark_written(self.sources)
-        for index, state in enumerate(self.contents()):
-            rule = self.parameters[index].group.rule
-            if average := averages.average_in(state, rule, state["step"]):
-                self.set_aside[index] = averages.set_aside(weights[index], state)
-                averages.put_average(weights[index], state, average, rule.bounds)
-
-    def put_back_weights(self) -> None:
-        views.mark_written(self.sources)
-        while self.set_aside:
-            index, kept = self.set_aside.popitem()
-            weights = views.writable(self.sources[index], self.structure.labels[index])
-            averages.put_back(weights, self.states[index], kept)
-
-    def read_state(self, index: int, name: str) -> np.ndarray:
-        """One of the rule's arrays as values on the host, shaped like the parameter."""
-        parameter, state = self.parameters[index], self.states[index]
-        stored = on_host(state[name])
-        if stored.dtype != INT8_CODES:
-            return stored
-        signed = next(x.signed for x in parameter.group.rule.states if x.name == name)
-        scales = on_host(state[int8.scale_name(name)])
-        return int8.decode_shaped(stored, scales, signed, parameter.order)
-
-    def reset_rows(self, index: int, indices: Any) -> None:
-        parameter, state = self.parameters[index], self.states[index]
-        weights = views.writable_floats(self.sources[index], parameter.label)
-        if not weights.shape or any(array.dtype == INT8_CODES for array in state.values()):
-            raise ValueError(
-                f"{parameter.label} has no rows, or int8 blocks that reach across them"
-            )
-        rows = row_indices(indices, weights.shape[0], "indices").ravel()
-        start_rows(state, parameter.group.rule, weights, rows)

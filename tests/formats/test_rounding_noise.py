@@ -8,6 +8,7 @@ import fastopt
 from fastopt import rules
 from fastopt.formats import rounding
 from fastopt.formats.dtypes import BFLOAT16
+from fastopt.optim.values import read_state
 
 each_wide = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -89,7 +90,7 @@ def test_a_dense_gradient_that_is_zero_in_between_does_too(period, state_dtype, 
     zeros, ones = [np.zeros(16, np.float32)] * 8, [np.ones(16, np.float32)] * 8
     for step in range(touches * period):
         opt.step(zeros if step % period else ones)
-    errors = np.array([opt.engine.read_state(i, "sum") for i in range(8)]) / touches - 1
+    errors = np.array([read_state(opt.engine, i, "sum") for i in range(8)]) / touches - 1
     assert np.sqrt(np.mean(errors**2)) < (0.06 if state_dtype == "bfloat16" else 0.2)
 
 

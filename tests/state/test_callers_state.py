@@ -201,13 +201,31 @@ def test_update_refuses_state_that_is_read_anew_from_a_file(tmp_path):
     assert (weights == 1).all()
 
 
-@pytest.mark.parametrize("argument", ["param", "copy_to"])
-def test_update_refuses_weights_and_copies_that_are_read_anew_from_a_file(argument, tmp_path):
-    rule, given = fastopt.rules.Adam(), {"param": {"w": np.ones(3)}, "copy_to": {"w": np.ones(3)}}
-    state = {"w": rule.init(np.ones(3))}
-    np.savez(tmp_path / "arrays.npz", **given[argument])
-    with np.load(tmp_path / "arrays.npz") as lazy, pytest.raises(TypeError, match="would be lost"):
-        fastopt.update(
-            rule, grad={"w": np.ones(3)}, state=state, step=1, **given | {argument: lazy}
-        )
-    assert not state["w"]["exp_avg"].any()
+def in_a_bucket(params, grads, copy_to, zero_grads):
+    with fastopt.SGD(params).begin_step(zero_grads=zero_grads) as step:
+        step.update(grads, copy_to=copy_to)
+
+
+def by_update(params, grads, **options):
+    state = {"w": {}} if "w" in params else {"layer": {"w": {}}}
+    fastopt.update(fastopt.rules.SGD(), params, grads, state, step=1, **options)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("argument", ["params", "grads", "copy_to"])
+@pytest.mark.parametrize(
+    "step", [by_update, in_a_bucket, lambda params, **rest: fastopt.SGD(params).step(**rest)]
+)
+def test_written_arrays_that_are_read_anew_from_a_file_are_refused(
+    step, argument, is_nested, tmp_path
+):
+    np.savez(tmp_path / "arrays.npz", w=np.ones(3))
+    with np.load(tmp_path / "arrays.npz") as lazy:
+        flat = {x: lazy if x == argument else dict(lazy) for x in ("params", "grads", "copy_to")}
+        given = {name: {"layer": x} if is_nested else x for name, x in flat.items()}
+        with pytest.raises(TypeError, match="would be lost"):
+            step(**given, zero_grads=True)
+        assert (flat["params"]["w"] == 1).all()
+        if argument == "grads":  # which may be read from anywhere
+            step(**given, zero_grads=False)
+            assert (flat["params"]["w"] < 1).all()

@@ -7,6 +7,7 @@ from table import FORMATS, STATEFUL, bits, each, normal, train
 
 import fastopt
 from fastopt import rules
+from fastopt.optim.values import read_state
 from fastopt.state import rows as state_rows
 
 SHAPE, ROWS = (5, 40), np.array([4, -1, 0, 0, 2, -1, 1])
@@ -51,11 +52,11 @@ def test_rows_keep_their_state_and_new_ones_start_as_reset_ones(rule, storage, t
 
 def test_int8_state_is_coded_anew_in_the_new_layout():
     opt = train(rules.Adam(), FORMATS["compact"], SHAPE)
-    before = [opt.engine.read_state(0, name) for name in ("exp_avg", "exp_avg_sq")]
+    before = [read_state(opt.engine, 0, name) for name in ("exp_avg", "exp_avg_sq")]
     opt.replace(0, np.asfortranarray(opt.params[ROWS]), ROWS)
     for name, old in zip(("exp_avg", "exp_avg_sq"), before, strict=True):
         expected = np.where(KEPT[:, None], old[ROWS], 0)
-        found = opt.engine.read_state(0, name)
+        found = read_state(opt.engine, 0, name)
         np.testing.assert_allclose(found, expected, rtol=1 / 8, atol=np.abs(old).max() * 2**-15)
 
 
