@@ -2,7 +2,7 @@
  *
  * A reduction has a pass of its own when the update must wait for other tasks' share of it, as for
  * the global norm or a tensor's. A row's mean and a window's sum lie within one task, so the update
- * takes them as it goes, while their data is in the cache: see loop/runs.h. */
+ * takes them as it goes, while their data is in the cache: see loop/rows.h. */
 #include <stdlib.h>
 
 #include "float_mode.h"

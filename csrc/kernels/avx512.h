@@ -5,7 +5,7 @@
 
 #include "../simd/target.h"
 
-BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl")
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,prfchw")
 #include "../simd/avx512.h"
 
 #include "../loop/kernel_set.h"

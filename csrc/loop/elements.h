@@ -184,11 +184,11 @@ INLINE bool update_with_states(element_rule rule, const rule_traits *traits, int
 
 /* Picks a loop whose shape is a compile-time constant. The traits rule out those that a rule never
  * needs. */
-INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
-                            const step_constants *k, const operands *x, int n) {
-    if (traits->reductions && (shape.reductions || !traits->needs))
-        return update_with_states(rule, traits, shape.state_count, traits->reductions, k, x, n);
-    return update_with_states(rule, traits, shape.state_count, 0, k, x, n);
+INLINE bool update_in_shape(element_rule rule, const rule_traits *traits, int state_count,
+                            int reductions, const step_constants *k, const operands *x, int n) {
+    if (traits->reductions && (reductions || !traits->needs))
+        return update_with_states(rule, traits, state_count, traits->reductions, k, x, n);
+    return update_with_states(rule, traits, state_count, 0, k, x, n);
 }
 
 /* Running sums of the squares of a rule's `measured` values, each times its scale. */
@@ -232,9 +232,9 @@ INLINE void measure_elements(element_rule rule, loop_shape shape, const step_con
     copy_sums(m, &sums);
 }
 
-INLINE void measure_in_shape(element_rule rule, const rule_traits *traits, loop_shape shape,
+INLINE void measure_in_shape(element_rule rule, const rule_traits *traits, int reductions,
                              const step_constants *k, const operands *x, int n, measurement *m) {
-    if (traits->reductions & shape.reductions & FACTORED)
+    if (traits->reductions & reductions & FACTORED)
         measure_elements(rule, shape_of(traits, 0, FACTORED), k, x, n, m);
     else if (traits->tensor_factor)
         measure_elements(rule, shape_of(traits, traits->state_count, 0), k, x, n, m);

@@ -5,7 +5,8 @@
 
 #include "../rules/all.h"
 #include "products.h"
-#include "runs.h"
+#include "rows.h"
+#include "tensors.h"
 
 /* A loop copies its inputs, so that stores cannot alias them. */
 #define WITH_OWN_COPIES(name)               \
@@ -16,27 +17,29 @@
     operands arrays = *x;
 
 /* Each rule's loops, to inline and to call. */
-#define DEFINE_LOOP(name)                                                                          \
-    INLINE vec name##_element(const void *k, element *e) {                                         \
-        return name##_step(*(const name##_constants *)k, e);                                       \
-    }                                                                                              \
-    INLINE bool name##_inlined(loop_shape shape, const step_constants *shared, const operands *x,  \
-                               int n) {                                                            \
-        WITH_OWN_COPIES(name)                                                                      \
-        return update_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n);             \
-    }                                                                                              \
-    static bool name##_loop(loop_shape shape, const step_constants *k, const operands *x, int n) { \
-        return name##_inlined(shape, k, x, n);                                                     \
-    }                                                                                              \
-    static void name##_measure(loop_shape shape, const step_constants *shared, const operands *x,  \
-                               int n, measurement *m) {                                            \
-        WITH_OWN_COPIES(name)                                                                      \
-        measure_in_shape(name##_element, &name##_traits, shape, &k, &arrays, n, m);                \
-    }                                                                                              \
-    static void name##_prepare_into(preparation_cache *cache) {                                    \
-        name##_constants own = name##_prepare(cache->rule, cache->clock, cache->tiny);             \
-        _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");           \
-        memcpy(cache->constants, &own, sizeof own);                                                \
+#define DEFINE_LOOP(name)                                                                       \
+    INLINE vec name##_element(const void *k, element *e) {                                      \
+        return name##_step(*(const name##_constants *)k, e);                                    \
+    }                                                                                           \
+    INLINE bool name##_inlined(int state_count, int reductions, const step_constants *shared,   \
+                               const operands *x, int n) {                                      \
+        WITH_OWN_COPIES(name)                                                                   \
+        return update_in_shape(name##_element, &name##_traits, state_count, reductions, &k,     \
+                               &arrays, n);                                                     \
+    }                                                                                           \
+    static bool name##_loop(int state_count, int reductions, const step_constants *k,           \
+                            const operands *x, int n) {                                         \
+        return name##_inlined(state_count, reductions, k, x, n);                                \
+    }                                                                                           \
+    static void name##_measure(int reductions, const step_constants *shared, const operands *x, \
+                               int n, measurement *m) {                                         \
+        WITH_OWN_COPIES(name)                                                                   \
+        measure_in_shape(name##_element, &name##_traits, reductions, &k, &arrays, n, m);        \
+    }                                                                                           \
+    static void name##_prepare_into(preparation_cache *cache) {                                 \
+        name##_constants own = name##_prepare(cache->rule, cache->clock, cache->tiny);          \
+        _Static_assert(sizeof own <= sizeof cache->constants, "the cache is too small");        \
+        memcpy(cache->constants, &own, sizeof own);                                             \
     }
 #define DEFINE_NOTHING(name, formula)
 EACH_RULE(DEFINE_LOOP, DEFINE_NOTHING)
@@ -139,7 +142,7 @@ NOINLINE void take_tensor_factor(step_constants *k, const fastopt_param *p) {
         k->gradient.needed = true, k->gradient.first_factor = NAN;
 }
 
-INLINE prepared prepare(const fastopt_param *p, storage f, const step_extras *extras,
+INLINE prepared prepare(const fastopt_param *p, const storage *f, const step_extras *extras,
                         const preparation_cache *cache) {
     const fastopt_rule *rule = p->rule;
     bool shrinks = rule->decoupled_weight_decay && traits[rule->kind]->own_decay != OWN_DECOUPLED;
@@ -157,7 +160,7 @@ INLINE prepared prepare(const fastopt_param *p, storage f, const step_extras *ex
               .margin = guard_margin(cache),
               .rule = cache->constants},
         .noise =
-            is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, step, f.shape.state_count),
+            is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, step, f->shape.state_count),
         .earlier_steps = cache->needs.earlier_steps,
         .extras = {.param = p->ema || p->copy || zeroes ? p : NULL,
                    .ema_rate = (real)(1 - rule->ema_decay),
@@ -168,11 +171,11 @@ INLINE prepared prepare(const fastopt_param *p, storage f, const step_extras *ex
 
 static bool update_slice(const slice *s, const step_extras *extras, preparation_cache *cache) {
     refresh(cache, s->param);
-    storage f = storage_of(s->param, needs_for_shape(cache->needs, s->param));
+    storage own = storage_of(s->param, needs_for_shape(cache->needs, s->param)), *f = &own;
     prepared step = prepare(s->param, f, extras, cache);
     rule_loop loop = code[s->param->rule->kind].loop;
     if (traits[s->param->rule->kind]->tensor_factor) take_tensor_factor(&step.k, s->param);
-    if (f.shape.reductions & FACTORED) return update_factored(loop, &step, f, s);
+    if (f->shape.reductions & FACTORED) return update_factored(loop, &step, f, s);
     if (s->rows || walks_rows(cache->needs)) return row_loop_for(loop, f)(loop, &step, f, s);
 
     bool held = false;
@@ -181,7 +184,7 @@ static bool update_slice(const slice *s, const step_extras *extras, preparation_
         at += (s->end - s->begin) / TILE * TILE;
         held = tile_loop_for(loop, f)(loop, &step, f, s->begin, at);
     }
-    return held | update_run(loop, &step, f, (run){at, s->end - at, {.start = at}}, 0, 0);
+    return held | update_run(loop, &step, f, at, s->end);
 }
 
 static void sum_bands(const slice *s, const step_extras *extras) {
@@ -199,7 +202,7 @@ static void advance_factors(const fastopt_param *p) {
 
 static void sum_chunks(const slice *s, const step_extras *extras, preparation_cache *cache) {
     refresh(cache, s->param);
-    storage f = storage_of(s->param, needs_for_shape(cache->needs, s->param));
+    storage own = storage_of(s->param, needs_for_shape(cache->needs, s->param)), *f = &own;
     prepared step = prepare(s->param, f, extras, cache);
     int kind = s->param->rule->kind;
     measure_chunks(code[kind].measure, traits[kind]->measures, &step, f, s);

@@ -2,16 +2,35 @@
  * pairings also get that same loop compiled with their storage and rule as constants. */
 #pragma once
 
-typedef bool (*tile_loop)(rule_loop loop, const prepared *step, storage f, int64_t begin,
+typedef bool (*tile_loop)(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                           int64_t end);
-typedef bool (*row_loop)(rule_loop loop, const prepared *step, storage f, const slice *s);
+typedef bool (*row_loop)(rule_loop loop, const prepared *step, const storage *f, const slice *s);
 
-static bool any_tiles(rule_loop loop, const prepared *step, storage f, int64_t begin, int64_t end) {
-    return update_whole_tiles(loop, step, f, begin, end, TILE);
+static bool any_tiles(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
+                      int64_t end) {
+    const storage own = *f;
+    return update_whole_tiles(loop, step, &own, begin, end, TILE);
 }
 
-static bool any_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
-    return update_rows(loop, step, f, s, s->param->row_width);
+/* Under any rule. Choosing among formats would cost a short row as much as its arithmetic. */
+INLINE bool short_rows_with_wide_state(rule_loop loop, const prepared *shared, const storage *f,
+                                       const slice *s, uint8_t weights) {
+    fastopt_param param = *shared->param;
+    prepared step = *shared;
+    step.param = &param;
+    storage known = {weights, f->grad, {WIDE, WIDE, WIDE, WIDE}, weights != WIDE && f->has_low_bits,
+                     {0},     f->shape};
+    return update_short_rows(loop, &step, &known, s, param.row_width);
+}
+
+static bool any_rows(rule_loop loop, const prepared *step, const storage *f, const slice *s) {
+    const storage own = *f;
+    if (s->param->row_width > TILE || !has_wide_state(f)) return update_rows(loop, step, &own, s);
+    if (REAL_BITS == 64 || f->weights == WIDE)
+        return short_rows_with_wide_state(loop, step, f, s, WIDE);
+    if (f->weights == FASTOPT_FLOAT16)
+        return short_rows_with_wide_state(loop, step, f, s, FASTOPT_FLOAT16);
+    return short_rows_with_wide_state(loop, step, f, s, FASTOPT_BFLOAT16);
 }
 
 #define F32 FASTOPT_FLOAT32
@@ -67,31 +86,30 @@ static bool any_rows(rule_loop loop, const prepared *step, storage f, const slic
     prepared step = *shared;                              \
     step.k.rule = &constants, step.param = &param;
 
-#define DEFINE_TILE_LOOP(name, rule, constant)                                             \
-    static bool name(rule_loop loop, const prepared *shared, storage f, int64_t begin,     \
-                     int64_t end) {                                                        \
-        (void)loop, (void)f;                                                               \
-        WITH_OWN_STEP(rule)                                                                \
-        return update_whole_tiles(rule##_inlined, &step, constant, begin, end, 4 * LANES); \
+#define DEFINE_TILE_LOOP(name, rule, constant)                                                \
+    static bool name(rule_loop loop, const prepared *shared, const storage *f, int64_t begin, \
+                     int64_t end) {                                                           \
+        (void)loop, (void)f;                                                                  \
+        WITH_OWN_STEP(rule)                                                                   \
+        return update_whole_tiles(rule##_inlined, &step, &constant, begin, end, 4 * LANES);   \
     }
 EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
 
 /* The same loop for each range of widths, in which the compiler can drop its inner loops. */
-INLINE bool update_short_rows(rule_loop loop, const prepared *step, storage f, const slice *s) {
+INLINE bool short_rows_by_width(rule_loop loop, const prepared *step, const storage *f,
+                                const slice *s) {
     int64_t width = s->param->row_width;
-    ASSUME(width >= 1 && width <= TILE);
-    if (width == 1) return update_rows(loop, step, f, s, 1);
-    if (width < LANES) return update_rows(loop, step, f, s, width);
-    return update_rows(loop, step, f, s, width);
+    if (width == 1) return update_short_rows(loop, step, f, s, 1);
+    if (width < LANES) return update_short_rows(loop, step, f, s, width);
+    return update_short_rows(loop, step, f, s, width);
 }
 
-#define DEFINE_ROW_LOOP(name, rule, constant)                                             \
-    static bool name(rule_loop loop, const prepared *shared, storage f, const slice *s) { \
-        (void)loop, (void)f;                                                              \
-        int64_t width = s->param->row_width;                                              \
-        if (width > TILE) return update_rows(rule##_inlined, shared, constant, s, width); \
-        WITH_OWN_STEP(rule)                                                               \
-        return update_short_rows(rule##_inlined, &step, constant, s);                     \
+#define DEFINE_ROW_LOOP(name, rule, constant)                                                    \
+    static bool name(rule_loop loop, const prepared *shared, const storage *f, const slice *s) { \
+        (void)loop, (void)f;                                                                     \
+        WITH_OWN_STEP(rule)                                                                      \
+        if (param.row_width > TILE) return update_rows(rule##_inlined, &step, &constant, s);     \
+        return short_rows_by_width(rule##_inlined, &step, &constant, s);                         \
     }
 EACH_HOT_ROW_LOOP(DEFINE_ROW_LOOP)
 
@@ -102,16 +120,20 @@ INLINE bool same_storage(storage a, storage b) {
 }
 
 #define RETURN_IF_MATCHING(name, rule, constant) \
-    if (loop == rule##_loop && same_storage(f, constant)) return name;
+    if (loop == rule##_loop && same_storage(*f, constant)) return name;
 
-static tile_loop tile_loop_for(rule_loop loop, storage f) {
+static tile_loop tile_loop_for(rule_loop loop, const storage *f) {
     (void)loop, (void)f;
     EACH_HOT_TILE_LOOP(RETURN_IF_MATCHING)
     return any_tiles;
 }
 
-static row_loop row_loop_for(rule_loop loop, storage f) {
+static row_loop row_loop_for(rule_loop loop, const storage *f) {
     (void)loop, (void)f;
     EACH_HOT_ROW_LOOP(RETURN_IF_MATCHING)
     return any_rows;
 }
+
+#undef F32
+#undef BF16
+#undef INT8

@@ -57,3 +57,14 @@ INLINE u32v load_first_bytes(const void *from, size_t bytes) {
 INLINE void store_first_bytes(void *to, u32v x, size_t bytes) {
     _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, (__m512i)x);
 }
+
+/* A masked access waits for all the cache lines under its vector, so narrow data takes half of one.
+ */
+#define HAS_NARROW_MASKS
+INLINE u32v load_first_narrow(const void *from, size_t bytes) {
+    return (u32v)_mm512_castsi256_si512(_mm256_maskz_loadu_epi8((1u << bytes) - 1, from));
+}
+
+INLINE void store_first_narrow(void *to, u32v x, size_t bytes) {
+    _mm256_mask_storeu_epi8(to, (1u << bytes) - 1, _mm512_castsi512_si256((__m512i)x));
+}

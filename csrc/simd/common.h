@@ -29,6 +29,11 @@ INLINE vec sign(vec x) {
 #define store_first_words store_first_bytes
 #endif
 
+#ifndef HAS_NARROW_MASKS
+#define load_first_narrow load_first_bytes
+#define store_first_narrow store_first_bytes
+#endif
+
 /* load_*(from, left) reads a whole vector, or the `left` elements that remain with zeros after
  * them. store_*(to, x, left) writes as many. Neither needs more than the element's alignment. */
 #define DEFINE_ACCESS(name, vector, element, unit)                            \
@@ -55,8 +60,8 @@ INLINE vec sign(vec x) {
 
 DEFINE_ACCESS(real, vec, real, words)
 DEFINE_ACCESS(f32, f32v, float, words)
-DEFINE_ACCESS(u16, u16v, uint16_t, bytes)
-DEFINE_ACCESS(u8, u8v, uint8_t, bytes)
+DEFINE_ACCESS(u16, u16v, uint16_t, narrow)
+DEFINE_ACCESS(u8, u8v, uint8_t, narrow)
 DEFINE_ACCESS(packed, u32v, uint8_t, bytes)
 
 /* Sums run in 64 bytes of lanes on every instruction set, which fixes their order. */
