@@ -56,6 +56,8 @@ source_bytes fastopt_rows_bytes(const fastopt_param *p) {
 
 distinct_rows fastopt_find_rows(const fastopt_param *p, void *own, void *shared) {
     if (p->mask) return list_mask(p, own);
+    /* Other cores may hold these lines from the last step. This takes them back in one stream. */
+    memset(own, 0, fastopt_rows_bytes(p).own);
     distinct_rows found = {.first = own, .next = (int32_t *)own + p->row_count};
     chain_duplicates(p, &found, shared);
     if (p->offsets) number_bags(p, found.bag = found.next + p->row_count);
