@@ -16,7 +16,7 @@ from .native import call, inlined, libc, pointer, prefetch, stack
 from .primitives import head, record
 from .records import COPY, FRAME, GRAD, JOB, SPAN, STAGES, STATE, STREAM, TASK, WEIGHTS
 
-TILE = 4 * BLOCK  # elements that are decoded at a time: few enough to stay in the first cache level
+TILE = 2 * BLOCK  # elements decoded at a time: more, and loads stop overlapping with arithmetic
 TILE_BYTES = 8 * TILE + 5 * 64  # the extra lines keep tiles out of each other's cache sets
 FRAME_BYTES = -(-FRAME.itemsize // 64) * 64
 
@@ -27,7 +27,7 @@ WORKSPACE_BYTES = FRAME_BYTES + (_SCRATCH + 1) * TILE_BYTES
 NORM_CHUNK = 2048  # squares are summed in chunks, counted from each parameter's start
 RESCALE = 2.0**600  # brings the squares of tiny and huge float64 gradients into range
 _ROWS_AHEAD = 8  # scattered rows miss the cache, so they are asked for early
-_ALIGN_FROM = 4 * TILE  # a shorter run gains less from alignment than a second call costs
+_ALIGN_FROM = 8 * TILE  # a shorter run gains less from alignment than a second call costs
 
 memset = libc("memset", 3)
 

@@ -4,6 +4,7 @@ Each is `stage(stream, at, n)`, on elements [at, at + n) of the stream's array. 
 stream's tile, and an encoder reads its `values`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fastopt.formats.dtypes import BLOCK, INT8_CODES
 from . import formats
 from .compiler import kernel
 from .formats import HALVES, NOT_A_HALF, block_noise, block_scale, even_noise, peak_bits
-from .native import pointer
+from .native import inlined, pointer
 from .primitives import f32, i32, maximum, record
 from .records import STREAM
 
@@ -62,36 +63,43 @@ def encoder(dtype: np.dtype, real: np.dtype, noise: Any = None, has_low_bits: bo
     return kernel(encode, dtype, real, rounding).address
 
 
+def _by_blocks(visit: Callable[[Any, int, int, int], None], *variant: Any) -> int:
+    """A stage that calls `visit(stream, at, place in the tile, count)` for each block of int8."""
+
+    def blocks(stream: int, at: int, n: int) -> int:
+        s, whole = record(stream, STREAM), n & -BLOCK
+        for start in range(0, whole, BLOCK):
+            visit(s, at + start, start, BLOCK)  # a constant count unrolls
+        if whole < n:
+            visit(s, at + whole, whole, n - whole)
+        return 0
+
+    return kernel(blocks, visit.__name__, *variant).address
+
+
 def _int8_stages(real: np.dtype, signed: bool) -> tuple[int, int]:
     """`at` is always the start of a block."""
     size = real.itemsize
 
-    def decode_blocks(stream: int, at: int, n: int) -> int:
-        s = record(stream, STREAM)
-        for start in range(0, n, BLOCK):
-            codes = pointer(s.data + at + start, np.uint8)
-            values = pointer(s.tile + size * start, real)
-            scale = pointer(s.side, np.float32)[(at + start) // BLOCK]
-            for i in range(min(BLOCK, n - start)):
-                values[i] = formats.decode_int8(codes[i], scale, signed)
-        return 0
+    @inlined
+    def decode(s: Any, at: int, start: int, count: int) -> None:
+        codes, values = pointer(s.data + at, np.uint8), pointer(s.tile + size * start, real)
+        scale = pointer(s.side, np.float32)[at // BLOCK]
+        for i in range(count):
+            values[i] = formats.decode_int8(codes[i], scale, signed)
 
-    def encode_blocks(stream: int, at: int, n: int) -> int:
-        s = record(stream, STREAM)
-        for start in range(0, n, BLOCK):
-            codes = pointer(s.data + at + start, np.uint8)
-            values, count = pointer(s.values + size * start, real), min(BLOCK, n - start)
-            peak = i32(0)
-            for i in range(count):
-                peak = maximum(peak, peak_bits(f32(values[i]), signed))
-            scale = pointer(s.side, np.float32)[(at + start) // BLOCK] = block_scale(peak, signed)
-            phase = even_noise(s.phase, at + start)
-            for i in range(count):
-                codes[i] = formats.encode_int8(f32(values[i]), scale, signed, block_noise(phase, i))
-        return 0
+    @inlined
+    def encode(s: Any, at: int, start: int, count: int) -> None:
+        codes, values = pointer(s.data + at, np.uint8), pointer(s.values + size * start, real)
+        peak, phase = i32(0), even_noise(s.phase, at)
+        for i in range(count):
+            peak = maximum(peak, peak_bits(f32(values[i]), signed))
+        scale = pointer(s.side, np.float32)[at // BLOCK] = block_scale(peak, signed)
+        for i in range(count):
+            codes[i] = formats.encode_int8(f32(values[i]), scale, signed, block_noise(phase, i))
 
     variant = real, "signed" if signed else "unsigned"
-    return kernel(decode_blocks, *variant).address, kernel(encode_blocks, *variant).address
+    return _by_blocks(decode, *variant), _by_blocks(encode, *variant)
 
 
 def codec(
