@@ -1,13 +1,14 @@
 """Times what the cases leave out, and ranks it by distance from the floor.
 
-    python -m bench.sweep [formats] [forms] [interfaces] [sizes] [conditions] [start]
+    python -m bench.sweep [formats] [forms] [muon] [interfaces] [sizes] [conditions] [start]
 
 Sizes and shapes are odd ones, which nothing was tuned to. FASTOPT_ISA=avx2 picks the C backend's
 instruction set, and FASTOPT_BACKEND=numba the other backend. `bench.ranks` times `fastopt.mpi`, and
 `bench.layouts` inputs that need copying.
 
 The floor here is the float32 AdamW floor loop on as many weights, scaled by the bytes that the step
-must move. It takes turns with each entry, so that drift hits both.
+must move. Muon is bound by arithmetic, so its floor is the textbook iteration's matrix products in
+NumPy, and nothing else. The floor takes turns with each entry, so that drift hits both.
 """
 
 import ctypes
@@ -55,6 +56,7 @@ class Entry(NamedTuple):
     work: Work  # the weights that it updates
     step: Callable[[], Any]
     steps_per_call: int = 1
+    own_floor: Callable[[], Any] | None = None
 
 
 Entries = Iterator[Entry]
@@ -168,6 +170,24 @@ def interfaces() -> Entries:
         yield Entry(f"{model}, from C", work, _from_c(work, steps), steps)
 
 
+def _products(matrices: list[np.ndarray]) -> None:
+    for x in matrices * rules.Muon().ns_steps:
+        gram = x @ x.T
+        gram @ gram @ x
+
+
+def muon() -> Entries:
+    for shapes in ([SMALL], [(2_003, 499)], [(701, 701)], [(45, 37)] * 99):
+        work = Work(rules.Muon(), shapes)
+        least = partial(_products, [random_array(sorted(x), 1) / 1000 for x in shapes])
+        title = f"{len(shapes)} of {shapes[0]}"
+        for name in ("Optimizer", "update", "torch"):
+            yield Entry(f"{title}, {name}", work, _through(name, work), own_floor=least)
+        for name in ("bfloat16", "compact"):
+            narrow = Work(work.rule, shapes, *FORMATS[name])
+            yield Entry(f"{title}, {name}", narrow, ours(narrow).step, own_floor=least)
+
+
 def sizes() -> Entries:
     for size in (1, 17, 999, 12_345, 40_001, 333_333, 5_000_011, 500_000_003):
         work = Work(ADAMW, [size])
@@ -233,12 +253,13 @@ print(f"first step {(time.perf_counter() - imported) * 1e3:.1f} ms")
 
 def rank(name: str, entries: Entries) -> None:
     rows = []
-    for title, work, step, steps_per_call in entries:
+    for title, work, step, steps_per_call, own_floor in entries:
         size = min(work.size, LARGE[0] * LARGE[1])  # past the caches, time grows in proportion
         step()
-        seconds, floor_seconds = medians([step, floor_of(size)])
+        seconds, least = medians([step, own_floor or floor_of(size)])
         seconds /= steps_per_call
-        least = floor_seconds * work.size / size * bytes_per_weight(work) / 28
+        if not own_floor:
+            least *= work.size / size * bytes_per_weight(work) / 28
         rows.append((seconds / least, seconds, title))
         del step
     print(f"\n{name}: times the floor, microseconds")
@@ -247,7 +268,7 @@ def rank(name: str, entries: Entries) -> None:
 
 
 def main() -> None:
-    ranked = {part.__name__: part for part in (formats, forms, interfaces, sizes, conditions)}
+    ranked = {part.__name__: part for part in (formats, forms, muon, interfaces, sizes, conditions)}
     print(backends.describe(backends.choose("auto", HOST)))
     for name in sys.argv[1:] or [*ranked, "start"]:
         start() if name == "start" else rank(name, ranked[name]())
