@@ -4,8 +4,8 @@
 #include "../simd/common.h"
 
 #include "../rules/all.h"
+#include "narrow_rows.h"
 #include "products.h"
-#include "rows.h"
 #include "tensors.h"
 
 /* A loop copies its inputs, so that stores cannot alias them. */
@@ -176,6 +176,7 @@ static bool update_slice(const slice *s, const step_extras *extras, preparation_
     rule_loop loop = code[s->param->rule->kind].loop;
     if (traits[s->param->rule->kind]->tensor_factor) take_tensor_factor(&step.k, s->param);
     if (f->shape.reductions & FACTORED) return update_factored(loop, &step, f, s);
+    if (has_narrow_rows(&step, f, s)) return update_narrow_rows(loop, any_rows, &step, f, s);
     if (s->rows || walks_rows(cache->needs)) return row_loop_for(loop, f)(loop, &step, f, s);
 
     bool held = false;

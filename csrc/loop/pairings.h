@@ -4,7 +4,6 @@
 
 typedef bool (*tile_loop)(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                           int64_t end);
-typedef bool (*row_loop)(rule_loop loop, const prepared *step, const storage *f, const slice *s);
 
 static bool any_tiles(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                       int64_t end) {
@@ -99,7 +98,6 @@ EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
 INLINE bool short_rows_by_width(rule_loop loop, const prepared *step, const storage *f,
                                 const slice *s) {
     int64_t width = s->param->row_width;
-    if (width == 1) return update_short_rows(loop, step, f, s, 1);
     if (width < LANES) return update_short_rows(loop, step, f, s, width);
     return update_short_rows(loop, step, f, s, width);
 }

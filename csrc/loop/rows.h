@@ -3,6 +3,8 @@
 
 #include "runs.h"
 
+typedef bool (*row_loop)(rule_loop loop, const prepared *step, const storage *f, const slice *s);
+
 typedef struct {
     int64_t index; /* in the parameter */
     run run;

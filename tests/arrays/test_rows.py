@@ -62,6 +62,25 @@ def test_rows_work_with_formats_and_extras(rule, storage, backend):
         assert not any(grad.values.any() for grad in grads)
 
 
+@each("rule", {x: VARIANTS[x] for x in ("AdamW", "FTRL", "Adagrad-rowwise", "Adam-rowwise")})
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", [1, 2, 3, 8])
+def test_narrow_rows_have_the_same_bits_with_and_without_a_copy(width, dtype, rule, backend):
+    """With no extras, the C backend updates many such rows in one vector."""
+    rows, found = np.random.default_rng(0).integers(900, size=700), []
+    values = normal((rows.size, width), dtype, seed=1)
+    values[400, 0] = np.nan
+    for copy in (None, np.zeros((900, width), dtype)):
+        opt = fastopt.Optimizer(normal((900, width), dtype), rule, backend=backend, check="full")
+        opt.step(Rows(rows[:400], values[:400]), copy_to=copy)
+        before = opt.params[rows[400], 0]
+        with pytest.raises(fastopt.NonFiniteGradientError):
+            opt.step(Rows(rows, values), copy_to=copy)
+        assert opt.params[rows[400], 0] == before
+        found.append(bits(opt))
+    assert found[0] == found[1]
+
+
 def test_agrees_with_torchs_sparse_adagrad(backend):
     table = normal((30, 4), np.float64)
     tensor = torch.tensor(table)
