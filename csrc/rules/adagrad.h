@@ -25,14 +25,14 @@ static const rule_traits adagrad_traits = {
 };
 
 typedef struct {
+    epsilon eps; /* first: where it straddles two registers, Clang passes it through memory */
     real lr;
-    epsilon eps;
 } adagrad_constants;
 
 static adagrad_constants adagrad_prepare(const fastopt_rule *r, fastopt_clock clock, double tiny) {
     double lr = r->lr / (1 + (double)clock.step * r->lr_decay);
-    return (adagrad_constants){(real)lr,
-                               epsilon_of(r->eps, r->eps_inside_sqrt, underflow(1, clock, tiny))};
+    return (adagrad_constants){epsilon_of(r->eps, r->eps_inside_sqrt, underflow(1, clock, tiny)),
+                               (real)lr};
 }
 
 INLINE vec adagrad_step(adagrad_constants k, element *e) {
