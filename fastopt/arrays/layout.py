@@ -64,6 +64,21 @@ def cuts(array: Array, most_bytes: int) -> Iterator[Any]:
             yield (*leading, slice(start, start + count))
 
 
+def flat_or_copied(array: Array, order: Order, used: Any = ...) -> Array:
+    """The array itself if it is flat in `order` and aligned, or else a copy that is.
+
+    `used` indexes the part that the step touches. The rest of the copy takes no memory."""
+    memory = memory_of(array)
+    if is_flat_in(array, order) and memory.footprint(array).flags.aligned:
+        return array
+    copy = memory.zeros(tuple([array.shape[axis] for axis in order]), array.dtype)
+    copy = copy.transpose(inverse_of(order))
+    if used is not ...:
+        pages.expect_few_writes(copy)
+    memory.put(copy, used, array if used is ... else array[used])
+    return copy
+
+
 class Staging:
     """Flat views of arrays, or flat copies of those that have none, to write back afterwards."""
 
@@ -75,20 +90,11 @@ class Staging:
         return self.stand_in(array, order, written).transpose(order).reshape(-1)
 
     def stand_in(self, array: Array, order: Order, written: bool, used: Any = ...) -> Array:
-        """The array itself if it is flat in `order` and aligned, or else a copy that is.
-
-        `used` indexes the part that the step touches. The rest of the copy takes no memory."""
-        memory = memory_of(array)
-        if is_flat_in(array, order) and memory.footprint(array).flags.aligned:
-            return array
-        copy = memory.zeros(tuple([array.shape[axis] for axis in order]), array.dtype)
-        copy = copy.transpose(inverse_of(order))
-        if used is not ...:
-            pages.expect_few_writes(copy)
-        memory.put(copy, used, array if used is ... else array[used])
-        self.copied = True
-        if written:
-            self._written.append((array, copy, used))
+        copy = flat_or_copied(array, order, used)
+        if copy is not array:
+            self.copied = True
+            if written:
+                self._written.append((array, copy, used))
         return copy
 
     def write_back(self) -> None:

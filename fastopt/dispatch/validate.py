@@ -8,7 +8,7 @@ import numpy as np
 
 from fastopt.arrays import views
 from fastopt.arrays.gradients import Masked, Outer, Rows, Source, is_source
-from fastopt.arrays.layout import Order, Staging, c_order, inverse_of, is_flat_in, order_for
+from fastopt.arrays.layout import Order, Staging, c_order, flat_or_copied, order_for
 from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.arrays.sources import Shape, in_order, terms_of, tidy, with_flat_left
@@ -35,8 +35,8 @@ def in_weights_order(grads: list[Any], parameters: Sequence[Parameter]) -> list[
     """`grads`, with copies in the place of NumPy arrays that are not flat in their weights' order.
     A kept plan can take those, so one such gradient does not slow all the rest."""
     return [
-        grad.transpose(order).copy().transpose(inverse_of(order))
-        if type(grad) is np.ndarray and grad.ndim == len(order) and not is_flat_in(grad, order)
+        flat_or_copied(grad, order)
+        if type(grad) is np.ndarray and grad.ndim == len(order)
         else grad
         for grad, order in zip(grads, (x.order for x in parameters), strict=True)
     ]
