@@ -64,18 +64,14 @@ def cuts(array: Array, most_bytes: int) -> Iterator[Any]:
             yield (*leading, slice(start, start + count))
 
 
-def flat_or_copied(array: Array, order: Order, used: Any = ...) -> Array:
-    """The array itself if it is flat in `order` and aligned, or else a copy that is.
-
-    `used` indexes the part that the step touches. The rest of the copy takes no memory."""
+def flat_or_copied(array: Array, order: Order) -> Array:
+    """The array itself if it is flat in `order` and aligned, or else a copy that is."""
     memory = memory_of(array)
     if is_flat_in(array, order) and memory.footprint(array).flags.aligned:
         return array
     copy = memory.zeros(tuple([array.shape[axis] for axis in order]), array.dtype)
     copy = copy.transpose(inverse_of(order))
-    if used is not ...:
-        pages.expect_few_writes(copy)
-    memory.put(copy, used, array if used is ... else array[used])
+    memory.put(copy, ..., array)
     return copy
 
 
@@ -84,19 +80,32 @@ class Staging:
 
     def __init__(self) -> None:
         self.copied = False
-        self._written: list[tuple[Array, Array, Any]] = []
+        self._written: list[tuple[Array, Any, Array, Any]] = []
 
     def flat(self, array: Array, order: Order, written: bool) -> Array:
         return self.stand_in(array, order, written).transpose(order).reshape(-1)
 
-    def stand_in(self, array: Array, order: Order, written: bool, used: Any = ...) -> Array:
-        copy = flat_or_copied(array, order, used)
-        if copy is not array:
-            self.copied = True
-            if written:
-                self._written.append((array, copy, used))
+    def stand_in(self, array: Array, order: Order, written: bool) -> Array:
+        copy = flat_or_copied(array, order)
+        return array if copy is array else self._note(array, ..., copy, ..., written)
+
+    def gather(self, table: np.ndarray, used: Any, written: bool) -> np.ndarray:
+        """A copy of just the rows that an index has `used`."""
+        return self._note(table, used, np.ascontiguousarray(table[used]), ..., written)
+
+    def shadow(self, table: np.ndarray, used: Any, written: bool) -> np.ndarray:
+        """Those rows at their own places, in zeros that take no memory. Each costs a page fault."""
+        copy = pages.zero_bytes(table.nbytes).view(table.dtype).reshape(table.shape)
+        pages.expect_few_writes(copy)
+        copy[used] = table[used]
+        return self._note(table, used, copy, used, written)
+
+    def _note(self, original: Array, used: Any, copy: Array, part: Any, written: bool) -> Array:
+        self.copied = True
+        if written:
+            self._written.append((original, used, copy, part))
         return copy
 
     def write_back(self) -> None:
-        for original, copy, used in self._written:
-            memory_of(original).put(original, used, copy if used is ... else copy[used])
+        for original, used, copy, part in self._written:
+            memory_of(original).put(original, used, copy if part is ... else copy[part])

@@ -211,3 +211,14 @@ def terms_of(source: Rows | Masked) -> tuple[np.ndarray, np.ndarray]:
     if offsets is None:
         return rows, np.arange(rows.size)
     return rows, np.repeat(np.arange(offsets.size - 1), np.diff(offsets))
+
+
+def gathered(source: Rows | Masked) -> tuple[np.ndarray, Rows | Masked]:
+    """The distinct rows of a tidy source, and the source for a table of just those rows."""
+    if isinstance(source, Masked):
+        used = np.flatnonzero(source.mask)
+        return used, Masked(np.ones(used.size, bool), source.grad)
+    if not source.indices.size:  # kernels would not zero the bags of a table with no rows
+        return np.zeros(1, np.int64), source
+    used, positions = np.unique(source.indices, return_inverse=True)
+    return used, Rows(positions.astype(np.int64), source.values, source.offsets, source.weights)

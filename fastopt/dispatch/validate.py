@@ -8,13 +8,13 @@ import numpy as np
 
 from fastopt.arrays import views
 from fastopt.arrays.gradients import Masked, Outer, Rows, Source, is_source
-from fastopt.arrays.layout import Order, Staging, c_order, flat_or_copied, order_for
+from fastopt.arrays.layout import Order, Staging, c_order, flat_or_copied, is_flat_in, order_for
 from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.arrays.overlap import Operand, refuse_overlap
-from fastopt.arrays.sources import Shape, in_order, terms_of, tidy, with_flat_left
+from fastopt.arrays.sources import Shape, gathered, in_order, tidy, with_flat_left
 from fastopt.backends.spans import Group, Span
 from fastopt.backends.sums import new_sums
-from fastopt.formats.dtypes import INT8_CODES
+from fastopt.formats.dtypes import BFLOAT16, INT8_CODES
 
 from .plans import Call
 from .restaging import Restager
@@ -63,6 +63,12 @@ def _refuse_rows(parameter: Parameter, state: Mapping[str, Array], form: str) ->
         reason = "int8 blocks reach across rows. Put it in a group with state_dtype='bfloat16'"
     if reason:
         raise ValueError(f"{parameter.label} cannot take {form}: {reason}")
+
+
+def _has_noise(weights: Array, state: Mapping[str, Array]) -> bool:
+    """Whether a sparse step rounds anything stochastically."""
+    has_narrow_state = any(array.dtype == BFLOAT16 for array in state.values())
+    return has_narrow_state or (weights.dtype.itemsize == 2 and "low_bits" not in state)
 
 
 class ValidatedCall:
@@ -118,12 +124,11 @@ class ValidatedCall:
         views.require_memory(source.left, self._memory, label)
         return with_flat_left(source, self.staging)
 
-    def _used_part(self, source: Source | None, array: Array, shape: Shape) -> Any:
-        """A sparse step on the host copies only its own rows of a table that is not in C order."""
-        is_table = array.shape[-len(shape) :] == shape and self._memory is HOST
-        if not (isinstance(source, Rows | Masked) and is_table) or array.flags.c_contiguous:
-            return ...
-        return *[slice(None)] * (array.ndim - len(shape)), np.unique(terms_of(source)[0])
+    def _copies_rows(self, weights: Array, *others: Array | None) -> bool:
+        """A sparse step on the host copies just its own rows, unless all arrays are in C order."""
+        arrays = (x for x in (weights, *others) if x is not None)
+        is_flat = all(is_flat_in(x, c_order(x)) for x in arrays)
+        return self._memory is HOST and weights.size > 0 and not is_flat
 
     def _span(
         self,
@@ -153,6 +158,12 @@ class ValidatedCall:
             copy = views.writable_floats(copy, copy_label)
             views.require_shape(copy, shape, copy_label)
 
+        rows, copy_rows = None, self.staging.shadow
+        if isinstance(source, Rows | Masked) and self._copies_rows(weights, copy, *state.values()):
+            rows, packed = gathered(source)
+            if not _has_noise(weights, state):  # which follows each element's place
+                source, shape, copy_rows = packed, (rows.size, *shape[1:]), self.staging.gather
+
         def flat(role: str, name: str, array: Array | None, written: bool = True) -> Array | None:
             kind = role if role in self._operands else ""
             self._operands[kind].append(Operand(index, role, name, array, written))
@@ -160,8 +171,12 @@ class ValidatedCall:
                 return None
             views.require_memory(array, self._memory, name)
             own = c_order(array) if source and role == "grad" else order_for(array.ndim, order)
-            used = ... if role == "grad" else self._used_part(source, array, shape)
-            if (staged := self.staging.stand_in(array, own, written, used)) is not array:
+            if rows is None or (role == "grad" and isinstance(source, Rows)):
+                staged = self.staging.stand_in(array, own, written)
+            else:
+                has_planes = array.ndim > len(shape)
+                staged = copy_rows(array, (slice(None), rows) if has_planes else rows, written)
+            if staged is not array:
                 self._stand_ins[index, role] = staged, own
             return staged.transpose(own).reshape(-1)
 

@@ -129,12 +129,29 @@ def test_rows_in_any_form_give_the_same_step(untidy, backend):
     assert bits(tidy) == bits(other)
 
 
-def test_a_table_in_another_layout_is_updated_in_place(backend):
-    tidy = normal((6, 4))
-    tables = [tidy, np.asfortranarray(tidy), np.repeat(tidy, 2, axis=1)[:, ::2]]
-    for table in tables:
-        fastopt.Adam(table, backend=backend).step(Rows([5, 1], normal((2, 4))))
-    assert tables[0].tolist() == tables[1].tolist() == tables[2].tolist()
+SOURCES = {
+    "rows": lambda: Rows([5, 1, 5], normal((3, 4))),
+    "no rows": lambda: Rows([], []),
+    "bags": lambda: Rows([5, 1, 5], normal((2, 4)), [0, 1, 3], [1, 2, 3]),
+    "empty bags": lambda: Rows([], normal((2, 4)), [0, 0, 0]),
+    "mask": lambda: fastopt.Masked(np.arange(6) % 3 == 1, normal((6, 4))),
+    "empty mask": lambda: fastopt.Masked(np.zeros(6, bool), normal((6, 4))),
+}
+
+
+@each("source", SOURCES)
+@each("rule", {"Adam": VARIANTS["Adam-rowwise"], "AdaDec": fastopt.rules.AdaDec(window=3)})
+@each("storage", ROW_FORMATS)
+def test_a_table_in_another_layout_is_updated_in_place(source, rule, storage, backend):
+    tidy, found = normal((6, 4), storage[0]), []
+    options = {"check": "full", "max_grad_norm": 1.0, **storage[2]}
+    for table in [tidy, np.asfortranarray(tidy), np.repeat(tidy, 2, axis=1)[:, ::2]]:
+        opt = fastopt.Optimizer(table, rule, backend=backend, **options)
+        copy, grads = np.zeros((6, 4)), [source() for _ in range(3)]
+        for grad in grads:
+            opt.step(grad, zero_grads=np.size(grad.values) > 0, copy_to=copy)
+        found.append((bits(opt), copy.tolist(), np.array(grads[-1].values).tolist()))
+    assert found[0] == found[1] == found[2]
 
 
 def test_prepare_takes_rows_that_need_converting(backend):
