@@ -29,3 +29,12 @@ INLINE float_mode swap_float_mode(float_mode mode) {
 #else
 #error "libfastopt supports x86-64 and AArch64"
 #endif
+
+/* From the kernels' mode. Threads that the host starts in here inherit the mode, so it is the
+ * host's. */
+INLINE void run_on_threads(const fastopt_options *options, float_mode host, fastopt_work work,
+                           void *job, int threads) {
+    swap_float_mode(host);
+    options->parallel_for(options->parallel_context, work, job, threads);
+    swap_float_mode(KERNEL_FLOAT_MODE);
+}

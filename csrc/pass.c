@@ -1,6 +1,5 @@
 #include "pass.h"
 
-#include "float_mode.h"
 #include "sums.h"
 
 enum {
@@ -148,8 +147,8 @@ static void work(void *job, int32_t thread) {
     swap_float_mode(host);
 }
 
-void fastopt_run_pass(const call *call, enum pass_kind kind, uint64_t host_float_mode,
-                      slice_visitor visit, void *context) {
+void fastopt_run_pass(const call *call, enum pass_kind kind, float_mode host, slice_visitor visit,
+                      void *context) {
     pass pass; /* mostly unused by a small step, so left uninitialised */
     pass.call = call;
     pass.kind = kind;
@@ -170,8 +169,5 @@ void fastopt_run_pass(const call *call, enum pass_kind kind, uint64_t host_float
         atomic_init(&pass.shares[i].next, pass.shares[i].begin);
         pass.shares[i].end = tasks * (i + 1) / pass.threads;
     }
-    /* Threads that the host starts in here inherit the float mode, so it must be the host's. */
-    swap_float_mode((float_mode)host_float_mode);
-    options->parallel_for(options->parallel_context, work, &pass, pass.threads);
-    swap_float_mode(KERNEL_FLOAT_MODE);
+    run_on_threads(options, host, work, &pass, pass.threads);
 }

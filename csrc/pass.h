@@ -24,5 +24,5 @@ typedef void (*slice_visitor)(void *context, int task, const slice *slice,
 
 /* Tasks depend on the parameters' sizes alone, so sums taken per task are the same for any number
  * of threads. Expects the kernels' float mode. */
-void fastopt_run_pass(const call *call, enum pass_kind kind, uint64_t host_float_mode,
-                      slice_visitor visit, void *context);
+void fastopt_run_pass(const call *call, enum pass_kind kind, float_mode host, slice_visitor visit,
+                      void *context);

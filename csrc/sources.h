@@ -1,7 +1,7 @@
 /* What a call works out about gradients that are not dense, before it writes anything. */
 #pragma once
 
-#include "internal.h"
+#include "float_mode.h"
 
 /* An outer product is multiplied out a panel of a few rows at a time, which the passes then take
  * for a dense gradient. */
@@ -31,7 +31,7 @@ INLINE bool has_gradient(const fastopt_param *p) { return p->grad && p->size > 0
 
 /* sources.c: one for each parameter, in one block to free(); or NULL when all are dense. */
 fastopt_status fastopt_open_sources(const fastopt_param *params, int64_t count,
-                                    const fastopt_options *options, bool measures,
+                                    const fastopt_options *options, float_mode host, bool measures,
                                     gradient_source **sources);
 
 /* rows.c */

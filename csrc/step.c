@@ -5,7 +5,6 @@
  * takes them as it goes, while their data is in the cache: see loop/rows.h. */
 #include <stdlib.h>
 
-#include "float_mode.h"
 #include "pass.h"
 #include "sums.h"
 
@@ -230,7 +229,7 @@ fastopt_status fastopt_step(const fastopt_param *params, int64_t count,
     if (!status) {
         bool measures =
             (options->max_grad_norm != 0 || options->skip_nonfinite) && !options->squared_norm;
-        status = fastopt_open_sources(params, count, options, measures, &sources);
+        status = fastopt_open_sources(params, count, options, host, measures, &sources);
     }
     if (!status)
         status = take_step(&(call){params, count, sources, options, reductions}, host, result);
@@ -249,7 +248,7 @@ fastopt_status fastopt_squared_norm(const fastopt_param *params, int64_t count,
     int64_t culprit;
     fastopt_status status = fastopt_check_options(options);
     if (!status) status = fastopt_check_gradients(params, count, &culprit);
-    if (!status) status = fastopt_open_sources(params, count, options, true, &sources);
+    if (!status) status = fastopt_open_sources(params, count, options, host, true, &sources);
     if (!status) {
         square_sum squares = measure(&(call){params, count, sources, options, 0}, host);
         *total = ldexp(squares.sum, squares.exponent);

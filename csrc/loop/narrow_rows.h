@@ -18,8 +18,8 @@ INLINE void copy_row(real *to, const real *from, int width) {
         store_real(to, load_real(from, width), width);
 }
 
-/* Where the guard acts it writes nothing and returns false, since the guard treats a row's state
- * differently from an element's. */
+/* If the guard finds a bad element, this writes nothing and returns false: state that is kept per
+ * row needs the row loop's own guard. */
 INLINE bool try_packed(rule_loop loop, const prepared *step, const storage *f, const slice *s,
                        int width) {
     enum { AHEAD = 48 };

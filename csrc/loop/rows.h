@@ -63,7 +63,8 @@ INLINE void prefetch(const void *array, int dtype, int64_t at, int n, bool to_wr
 /* Scattered rows miss the cache. This asks early for `n` columns of distinct row number `i`. */
 INLINE void prefetch_row(const fastopt_param *p, const storage *f, const distinct_rows *rows,
                          int64_t i, int64_t width, int64_t column, int n) {
-    enum { CACHED_VALUES = 1 << 19 }; /* about; bags have few */
+    /* A gradient of fewer elements is likely to be in the cache, and so is one of bags. */
+    enum { CACHED_VALUES = 1 << 19 };
     int32_t position = rows->first[i];
     int64_t index = row_at(p, position), at = index * width + column;
     prefetch(p->weights, f->weights, at, n, true);
@@ -84,11 +85,12 @@ INLINE void prefetch_row(const fastopt_param *p, const storage *f, const distinc
  * the TLB, then for sums, and then for roots and divisions. */
 INLINE bool update_short_rows(rule_loop loop, const prepared *step, const storage *f,
                               const slice *s, int64_t width) {
-    enum { GROUP = 8, AHEAD = 16 };
+    enum { GROUP = 8, GROUP_OF_LONG_ROWS = 3, AHEAD = 16 };
     ASSUME(width >= 1 && width <= TILE);
     const fastopt_param *p = step->param;
     bool held = false;
-    int most = width > TILE / 2 ? 3 : GROUP; /* only so many lines can be on their way */
+    /* A core can wait for only so many cache lines at once. */
+    int most = width > TILE / 2 ? GROUP_OF_LONG_ROWS : GROUP;
     for (int64_t first = s->begin; first < s->end; first += most) {
         int count = (int)smaller(most, s->end - first), n = (int)width;
         int64_t last = s->rows ? smaller(first + count + AHEAD, s->rows->count) : 0;

@@ -124,3 +124,25 @@ TEST(every_thread_count_gives_the_same_bits) {
     }
     fastopt_pool_destroy(pool);
 }
+
+static uint64_t train_tables(fastopt_options options) {
+    fastopt_param params[6];
+    for (int i = 0; i < LENGTH(params); i++)
+        params[i] = make_param((recipe){
+            .rows = 1500 + 700 * i, .width = 1 + i, .sparse = i != 2, .seed = (uint64_t)i});
+    uint64_t hash = hash_step(params, LENGTH(params), &options);
+    release_buffers();
+    return hash;
+}
+
+TEST(threads_that_list_the_rows_of_several_tables_give_the_same_bits) {
+    fastopt_options options = {.max_grad_norm = 1};
+    uint64_t serial = train_tables(options);
+    record(serial);
+
+    options.parallel_for = fastopt_pool_run;
+    options.parallel_context = fastopt_pool_create();
+    for (options.threads = 2; options.threads < 8; options.threads++)
+        CHECK(train_tables(options) == serial);
+    fastopt_pool_destroy(options.parallel_context);
+}
