@@ -10,6 +10,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -130,6 +131,33 @@ def sparse_case() -> Case:
     return Case("Adam, 8,192 rows of 1M x 64", lambda: ours.step(fastopt.Rows(rows, values)), peers)
 
 
+def outer_case(samples: int, max_grad_norm: float | None = None) -> Case:
+    shape = 8192, 4096
+    left, right = randn([(samples, side) for side in shape])
+    ours, (weights,) = (
+        fastopt.AdamW(*randn([shape]), max_grad_norm=max_grad_norm),
+        with_grads([shape]),
+    )
+    theirs = torch.optim.AdamW([weights], fused=True)
+
+    def peer() -> None:
+        torch.matmul(left.T, right, out=weights.grad)
+        if max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(weights, max_grad_norm)
+        theirs.step()
+
+    name = f"Outer, 8,192 x 4,096, batch {samples}{', clip' * bool(max_grad_norm)}"
+    step = partial(ours.step, fastopt.Outer(left, right))
+    return Case(name, step, {"product + fused": peer}, 24 * weights.numel())
+
+
+def masked_case(share: float) -> Case:
+    shape = 2**20, 48
+    mask, (grad,) = torch.rand(shape[0], device="cuda") < share, randn([shape])
+    step = partial(fastopt.Adam(*randn([shape])).step, fastopt.Masked(mask, grad))
+    return Case(f"Adam, {share:.0%} of 1M x 48, masked", step, torch_steps("Adam", [shape]))
+
+
 def cases(size: int) -> Iterator[Case]:
     large, small, bf16 = [size // 16] * 16, [1024] * 1000, torch.bfloat16
     yield Case(
@@ -151,6 +179,9 @@ def cases(size: int) -> Iterator[Case]:
     yield Case("AdamW, 1 x 1,024", our_step("AdamW", [1024]), torch_steps("AdamW", [1024]))
     yield graph_case("  in a CUDA graph", [1024])
     yield sparse_case()
+    yield from map(masked_case, [0.1, 0.6])
+    yield from map(outer_case, [1, 8, 32, 512])
+    yield outer_case(8, max_grad_norm=1.0)
     matrices = [(size // 16 // 4096, 4096)] * 16
     for rule in fastopt.rules.BUILTIN:
         name, moved = rule.__name__, bytes_per_weight(rule()) * size
