@@ -95,6 +95,8 @@ class Staging:
 
     def shadow(self, table: np.ndarray, used: Any, written: bool) -> np.ndarray:
         """Those rows at their own places, in zeros that take no memory. Each costs a page fault."""
+        if table.flags.c_contiguous and table.flags.aligned:
+            return table
         copy = pages.zero_bytes(table.nbytes).view(table.dtype).reshape(table.shape)
         pages.expect_few_writes(copy)
         copy[used] = table[used]

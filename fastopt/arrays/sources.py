@@ -218,7 +218,5 @@ def gathered(source: Rows | Masked) -> tuple[np.ndarray, Rows | Masked]:
     if isinstance(source, Masked):
         used = np.flatnonzero(source.mask)
         return used, Masked(np.ones(used.size, bool), source.grad)
-    if not source.indices.size:  # kernels would not zero the bags of a table with no rows
-        return np.zeros(1, np.int64), source
     used, positions = np.unique(source.indices, return_inverse=True)
     return used, Rows(positions.astype(np.int64), source.values, source.offsets, source.weights)

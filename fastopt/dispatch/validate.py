@@ -14,7 +14,8 @@ from fastopt.arrays.overlap import Operand, refuse_overlap
 from fastopt.arrays.sources import Shape, gathered, in_order, tidy, with_flat_left
 from fastopt.backends.spans import Group, Span
 from fastopt.backends.sums import new_sums
-from fastopt.formats.dtypes import BFLOAT16, INT8_CODES
+from fastopt.formats.dtypes import INT8_CODES
+from fastopt.formats.rounding import is_stochastic
 
 from .plans import Call
 from .restaging import Restager
@@ -63,12 +64,6 @@ def _refuse_rows(parameter: Parameter, state: Mapping[str, Array], form: str) ->
         reason = "int8 blocks reach across rows. Put it in a group with state_dtype='bfloat16'"
     if reason:
         raise ValueError(f"{parameter.label} cannot take {form}: {reason}")
-
-
-def _has_noise(weights: Array, state: Mapping[str, Array]) -> bool:
-    """Whether a sparse step rounds anything stochastically."""
-    has_narrow_state = any(array.dtype == BFLOAT16 for array in state.values())
-    return has_narrow_state or (weights.dtype.itemsize == 2 and "low_bits" not in state)
 
 
 class ValidatedCall:
@@ -161,7 +156,8 @@ class ValidatedCall:
         rows, copy_rows = None, self.staging.shadow
         if isinstance(source, Rows | Masked) and self._copies_rows(weights, copy, *state.values()):
             rows, packed = gathered(source)
-            if not _has_noise(weights, state):  # which follows each element's place
+            # Rounding noise depends on an element's position, so such rows must stay in place.
+            if rows.size and not is_stochastic(weights, state):
                 source, shape, copy_rows = packed, (rows.size, *shape[1:]), self.staging.gather
 
         def flat(role: str, name: str, array: Array | None, written: bool = True) -> Array | None:

@@ -1,6 +1,7 @@
 """Rounding float64 values to a narrow format, and the noise that makes it stochastic."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +11,7 @@ from .dtypes import (
     BFLOAT16,
     FLOAT16,
     INT8_CODES,
+    NARROW_STATE,
     NOISE_MIXER,
     NOISE_SHUFFLER,
     NOISE_STRIDE,
@@ -38,6 +40,12 @@ def saturate(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
     if dtype != FLOAT16:
         return values
     return np.where(np.isfinite(values), np.clip(values, -FLOAT16_MAX, FLOAT16_MAX), values)
+
+
+def is_stochastic(weights: Any, state: Mapping[str, Any]) -> bool:
+    """Whether a step rounds these weights, or any narrow array of their state, with noise."""
+    has_narrow_state = any(array.dtype in NARROW_STATE.values() for array in state.values())
+    return has_narrow_state or (weights.dtype.itemsize == 2 and "low_bits" not in state)
 
 
 def _scramble(x: int) -> int:

@@ -9,6 +9,7 @@ from table import FORMATS, PLAIN, STATEFUL, VARIANTS, bits, each, each_backend, 
 
 import fastopt
 from fastopt import Rows
+from fastopt.arrays.layout import Staging
 
 pytestmark = each_backend
 ROW_FORMATS = {name: f for name, f in FORMATS.items() if f[2].get("state_dtype") != "int8"}
@@ -152,6 +153,22 @@ def test_a_table_in_another_layout_is_updated_in_place(source, rule, storage, ba
             opt.step(grad, zero_grads=np.size(grad.values) > 0, copy_to=copy)
         found.append((bits(opt), copy.tolist(), np.array(grads[-1].values).tolist()))
     assert found[0] == found[1] == found[2]
+
+
+@each("source", SOURCES)
+@each("storage", ROW_FORMATS)
+def test_a_table_in_another_layout_keeps_what_others_write_to_other_rows(
+    source, storage, backend, monkeypatch
+):
+    table, write_back = np.asfortranarray(normal((6, 4), storage[0])), Staging.write_back
+
+    def after_another_worker(staging):
+        table[0] = 7
+        write_back(staging)
+
+    monkeypatch.setattr(Staging, "write_back", after_another_worker)
+    fastopt.Adam(table, backend=backend, **storage[2]).step(source())
+    assert (table[0] == 7).all()
 
 
 def test_prepare_takes_rows_that_need_converting(backend):
