@@ -63,16 +63,19 @@ def _twice(name: str) -> ValueError:
     return ValueError(f"params has the name {name!r} twice")
 
 
+def _first_leaf(value: Any) -> Any:
+    while isinstance(value, _CONTAINERS) and value:
+        value = next(iter(value.values() if isinstance(value, Mapping) else value))
+    return value
+
+
 def require_lasting(container: Any) -> None:
     """For one whose arrays a step writes. An open .npz file, for example, is refused."""
     if type(container) is dict or not isinstance(container, Mapping):
         return
-    for key, array in container.items():
-        if (
-            type(array) is np.ndarray
-            and array.size
-            and not np.may_share_memory(array, container[key])
-        ):
+    for key in container:
+        first, again = _first_leaf(container[key]), _first_leaf(container[key])
+        if type(first) is np.ndarray and first.size and not np.may_share_memory(first, again):
             raise TypeError(
                 f"this {type(container).__name__} makes a new {key} at each read, so the update "
                 "would be lost: turn it into a dict once, and keep that"

@@ -1,6 +1,7 @@
 """State and tensors that the caller supplies, shares, edits, resizes or frees."""
 
 import multiprocessing
+import shelve
 
 import numpy as np
 import pytest
@@ -229,3 +230,10 @@ def test_written_arrays_that_are_read_anew_from_a_file_are_refused(
         if argument == "grads":  # which may be read from anywhere
             step(**given, zero_grads=False)
             assert (flat["params"]["w"] < 1).all()
+
+
+def test_a_shelf_that_makes_new_containers_of_weights_is_refused(tmp_path):
+    with shelve.open(tmp_path / "shelf") as shelf:
+        shelf["layer"] = {"w": np.ones(3)}
+        with pytest.raises(TypeError, match="makes a new layer at each read"):
+            fastopt.SGD(shelf)
