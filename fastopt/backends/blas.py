@@ -1,6 +1,5 @@
 """NumPy's BLAS, which multiplies outer products of many samples faster than the kernels do."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -11,11 +10,12 @@ import threadpoolctl
 
 from fastopt.arrays.gradients import Outer
 from fastopt.system.extension import glue
+from fastopt.system.locks import Lock
 
 LARGE_BATCH = 128  # FASTOPT_LARGE_BATCH
 MULTIPLY: int = glue.multiplier(np.matmul) if glue else 0  # a fastopt_multiply
 
-_lock, _limits, _users = threading.Lock(), ExitStack(), set[object]()
+_lock, _limits, _users = Lock(), ExitStack(), set[object]()
 
 
 def takes(source: Any) -> bool:

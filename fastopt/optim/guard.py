@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastopt.system.interrupts import uninterrupted
+from fastopt.system.locks import Lock
 from fastopt.system.portable import after_fork
 
 
@@ -17,7 +18,7 @@ class Guard:
     inside `exclusive`, `open_step` or `averaging`."""
 
     def __init__(self) -> None:
-        self.lock: Any = threading.RLock()
+        self.lock: Any = Lock()
         self._released = threading.Condition(self.lock)
         self.in_step = False
         self.opener = 0  # the thread that has a step in buckets open, if any

@@ -11,7 +11,6 @@ import math
 import os
 import re
 import struct
-import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +25,7 @@ from fastopt import validation
 from fastopt.formats.dtypes import BFLOAT16
 from fastopt.system import pages, portable
 from fastopt.system.atomic import FilePath, locked, replacing
+from fastopt.system.locks import Lock
 
 VERSION, INDEX, LOCK = 1, "fastopt.json", "fastopt.lock"
 _FILE = re.compile(r"_[a-z0-9_.%~-]*\.npy")
@@ -83,7 +83,7 @@ class Folder:
 
     def __init__(self, path: FilePath) -> None:
         self.path = Path(path).resolve()
-        self._thread_lock, self._is_locked = threading.RLock(), False
+        self._thread_lock, self._is_locked = Lock(), False
         self._arrays: dict[str, dict[str, Any]] = {}  # the index's, while locked
         self._undo: list[Callable[[], None]] | None = None  # while changing
         self._finish: list[Callable[[], None]] = []

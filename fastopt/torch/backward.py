@@ -4,7 +4,6 @@ A bucket is an ordinary call of the engine in which the other gradients are abse
 goes when backward ends, and `step` then only reports.
 """
 
-import threading
 import warnings
 import weakref
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from torch import Tensor
 from fastopt.backends.spans import Extras
 from fastopt.optim.tally import Tally
 from fastopt.system.extension import grads_of, same_items
+from fastopt.system.locks import Lock
 
 from . import autograd, modes, refusals, updated
 from .engine import TorchEngine, labels_of
@@ -34,7 +34,7 @@ class BackwardStepper:
     def __init__(self, optimizer: torch.optim.Optimizer, engine: TorchEngine) -> None:
         refusals.require_supported(engine, optimizer.param_groups)
         self._optimizer: Any = weakref.ref(optimizer, self._detach)
-        self._engine, self._lock = engine, threading.RLock()  # each GPU has a thread for its hooks
+        self._engine, self._lock = engine, Lock()  # each GPU has a thread for its hooks
         self._hooks = GradientHooks()
 
         # Of the backward pass that is running. The dicts are by parameter's id.
@@ -214,6 +214,11 @@ class BackwardStepper:
                 "updated it: add that term to the loss"
             )
         return True
+
+    def free_gradients(self) -> None:
+        """After an ordinary step in the place of backward's, for a loop with no `zero_grad`."""
+        for param in self._hooks.params:
+            param.grad = None
 
     def _was_edited(self) -> bool:
         """Whether a group has other hyperparameters now than the first bucket got."""

@@ -142,6 +142,8 @@ class Optimizer(torch.optim.Optimizer):
                 self.last_step = engine.step_on(self.param_groups, self.state, scale, found)
             finally:
                 engine.in_step = False
+        if engine.in_backward:
+            engine.in_backward.free_gradients()
 
     def step_in_backward(self) -> Handle:
         """Until `handle.remove()`, apply and free each gradient while `backward` runs.

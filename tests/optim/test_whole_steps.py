@@ -192,6 +192,26 @@ def test_a_second_ctrl_c_ends_a_step_in_buckets_that_hangs(tmp_path, monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_ctrl_c_as_a_step_takes_the_lock_lets_other_threads_in():
+    """A real signal, since a profiling hook changes where Python runs handlers."""
+    opt, armed = fastopt.SGD(np.zeros(3)), []
+
+    def interrupt(*_):
+        if armed:
+            raise armed.pop()
+
+    with handling(signal.SIGALRM, interrupt):
+        for _ in range(300):
+            with suppress(KeyboardInterrupt):
+                armed.append(KeyboardInterrupt)
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                while True:
+                    assert opt.steps_taken == 0
+    (other := threading.Thread(target=opt.step, args=[np.ones(3)], daemon=True)).start()
+    other.join(10)
+    assert opt.steps_taken == 1
+
+
 def test_a_fork_during_another_threads_step_is_told_so():
     entered, leave = threading.Event(), threading.Event()
 

@@ -403,6 +403,17 @@ def test_parameters_whose_tensors_are_swapped_join_again_after_one_step(part, mo
     assert held == [None]
 
 
+def test_after_a_swap_a_loop_with_no_zero_grad_applies_each_gradient_once(monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    runs = (model, opt), _ = pair()
+    model.float()
+    for batch in range(3):
+        model(batch).backward()
+        opt.step()
+    train(*runs[1], range(3))
+    assert_same(runs)
+
+
 def test_gradients_may_be_deleted_before_step():
     runs = (model, opt), _ = pair()
     train(*runs[1], [0])

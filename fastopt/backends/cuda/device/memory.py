@@ -1,7 +1,6 @@
 """One device as a `Memory`."""
 
 import math
-import threading
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from fastopt.arrays.layout import is_flat_in, memory_order
 from fastopt.arrays.memory import Array
 from fastopt.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastopt.system.locks import Lock
 
 from .array import Allocation, DeviceArray, footprint_at
 from .driver import Driver
@@ -157,7 +157,7 @@ def _broadcast(array: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
 
 
 _memories: dict[int, DeviceMemory] = {}
-_creating = threading.Lock()
+_creating = Lock()
 
 
 def memory_on(ordinal: int) -> DeviceMemory:

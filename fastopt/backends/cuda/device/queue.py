@@ -3,11 +3,12 @@
 import ctypes
 import os
 import sys
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from fastopt.system.locks import Lock
 
 from .driver import DEFAULT_STREAM, Driver
 
@@ -44,7 +45,7 @@ class Queue:
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self._lock, self._process = Lock(), os.getpid()
         self._streams: Sequence[int] = ()
         self._stream, self._depth = DEFAULT_STREAM, 0
         self._kernels: dict[Hashable, Any] = {}
