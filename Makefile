@@ -1,10 +1,12 @@
-# Each target installs what it needs into .venv. It needs Python 3.11 or later and a C compiler.
+# Each target installs what it needs into .venv. It needs Python 3.14 or later and a C compiler.
 
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PEERS := build/peers
 TOOLS := build/platforms/tools
 BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
+DEEPSPEED := --no-build-isolation deepspeed==0.20.4  # its build looks at the installed torch
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 PLATFORM_TESTS := $(addprefix test-,wheel floors newest free-threaded windows macos workflow)
@@ -15,7 +17,7 @@ PLATFORM_TESTS := $(addprefix test-,wheel floors newest free-threaded windows ma
 demo: $(VENV)/installed-plot
 	$(BIN)/fastopt demo
 
-test: $(VENV)/installed-oracles
+test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/installed-deepspeed
@@ -45,10 +47,10 @@ stubs: $(VENV)/installed-test
 	$(BIN)/python tests/stubs.py
 
 # Rewrites the tables and the charts in docs/performance.md. Let nothing else run meanwhile.
-bench: $(VENV)/installed-bench $(VENV)/installed-deepspeed
-	mkdir -p build
-	$(BIN)/pytest bench/test_cases.py --benchmark-quiet --benchmark-json=build/bench.json
-	$(BIN)/python -m bench.report build/bench.json --docs
+bench: $(VENV)/installed-test $(PEERS)/ready
+	PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" $(PEERS)/bin/pytest bench/test_cases.py --benchmark-quiet \
+	    --benchmark-json=build/bench.json
+	$(PEERS)/bin/python -m bench.report build/bench.json --docs
 	$(BIN)/python -m bench.torch_loop
 	$(BIN)/python -m bench.backward
 	$(BIN)/python -m bench.muon
@@ -71,12 +73,13 @@ $(VENV)/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
-# Without their dependencies, of which torchvision does not load beside this torch.
-$(VENV)/installed-oracles: $(VENV)/installed-test
-	$(BIN)/python -m pip install --quiet --no-deps schedulefree==1.4.1 timm==1.0.32 torch-optimi==0.3.3
+$(VENV)/installed-deepspeed: $(VENV)/installed-test
+	$(BIN)/python -m pip install --quiet $(DEEPSPEED)
 	touch $@
 
-# It looks at the installed torch while it builds.
-$(VENV)/installed-deepspeed: $(VENV)/installed-oracles
-	$(BIN)/python -m pip install --quiet --no-build-isolation deepspeed==0.20.4
+# Apart from the tests' packages, since FBGEMM needs an older torch.
+$(PEERS)/ready: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --editable ".[bench]"
+	$(PEERS)/bin/python -m pip install --quiet $(DEEPSPEED)
 	touch $@

@@ -1,11 +1,6 @@
 """Other libraries' ways of doing the same work."""
 
-import sys
 from functools import partial
-from importlib import import_module
-from importlib.metadata import distribution
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -55,22 +50,15 @@ def torch_optim(work: Work, compiled: bool = False, **flavour: bool) -> Contende
     return _contender(torch.compile(opt.step) if compiled else opt.step, params)
 
 
-def _timm(module: str) -> Any:
-    """One file of timm's, whose package would import torchvision."""
-    root = Path(distribution("timm").locate_file("timm"))
-    for name, path in (("timm", root), ("timm.optim", root / "optim")):
-        sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(path)]
-    return import_module(f"timm.optim.{module}")
-
-
 def torch_library(work: Work, compiled: bool = False, **flavour: bool) -> Contender:
     """The usual library's, for a rule that torch.optim lacks."""
     import optimi
     import schedulefree
+    import timm.optim
 
     make = {
-        "LAMB": partial(_timm("lamb").Lamb, max_grad_norm=None, always_adapt=True),
-        "LARS": partial(_timm("lars").Lars, always_adapt=True),
+        "LAMB": partial(timm.optim.Lamb, max_grad_norm=None, always_adapt=True),
+        "LARS": partial(timm.optim.Lars, always_adapt=True),
         "StableAdamW": optimi.StableAdamW,
         "ScheduleFreeAdamW": schedulefree.AdamWScheduleFree,
     }[work.rule.name]

@@ -82,7 +82,7 @@ def test_an_install_runs_on_c_and_links_c_programs(source, install, request, tmp
 
 
 def test_the_wheel_is_abi3_and_complete(wheel):
-    assert "-cp311-abi3-" in wheel.name
+    assert "-cp314-abi3-" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     inside = {name.removeprefix("fastopt/") for name in names if ".dist-info/" not in name}

@@ -104,6 +104,5 @@ def array_at(
         "shape": tuple(shape),
         "strides": None if strides is None else tuple(strides),
         "typestr": f"|V{dtype.itemsize}",
-        "descr": [("", f"|V{dtype.itemsize}")],  # NumPy 2.1.0 crashes without it
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)

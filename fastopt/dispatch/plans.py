@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from fastopt.backends.plan import Plan, Rebind
 from fastopt.backends.spans import Extras
 
 from .restaging import Restager
-
-T = TypeVar("T")
 
 # Lists of the weights, the gradients, the copies and the state, as the caller gave them. The copies
 # are empty if unused, and the state if it is the engine's own, which never moves.
@@ -59,7 +57,7 @@ class KeptPlan:
         return self.rebind(*call)
 
 
-class CheckoutCache(Generic[T]):
+class CheckoutCache[T]:
     """An entry is out of the cache between `take` and `put`, so no second thread can get it."""
 
     def __init__(self, capacity: int = 256) -> None:

@@ -2,11 +2,9 @@
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from mpi4py import MPI
-
-T = TypeVar("T")
 
 
 def _portable(error: Exception) -> Exception:
@@ -16,7 +14,7 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def on_all_ranks(comm: MPI.Intracomm, work: Callable[[], T]) -> list[T]:
+def on_all_ranks[T](comm: MPI.Intracomm, work: Callable[[], T]) -> list[T]:
     """Every rank's result of `work`. If it raises on any, all raise the first such rank's error."""
     result, error = None, None
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from fastopt.arrays.memory import HOST, Array, address, memory_of, on_host
 from fastopt.system.extension import glue
 
 from .holder import Holder
-
-T = TypeVar("T")
 
 CLOCK = np.dtype([("step", np.int64), ("carried", np.float64, 2)])  # fastopt_clock
 SCALAR_DTYPES = (np.float32, np.float64)
@@ -91,7 +89,7 @@ class Counters:
         self._loaded = loaded
         return True
 
-    def around(self, step: Callable[[], T]) -> T:
+    def around[T](self, step: Callable[[], T]) -> T:
         """Take a step, and bring the scalars that were last loaded up to date."""
         result, clocks = step(), on_host(self.clocks)
         for (index, place), (scalar, before) in zip(self._places, self._loaded, strict=True):

@@ -12,9 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
-
-T = TypeVar("T")
+from typing import Any, BinaryIO
 
 SHARING_PATIENCE = 30.0  # seconds to wait on Windows for others to close a file
 
@@ -46,7 +44,7 @@ if sys.platform == "win32":
     def unlock(file: BinaryIO) -> None:
         msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
 
-    def when_unshared(action: Callable[[], T]) -> T:
+    def when_unshared[T](action: Callable[[], T]) -> T:
         """Windows refuses to replace a file that is open, and to open one being replaced."""
         deadline = time.monotonic() + SHARING_PATIENCE
         while time.monotonic() < deadline:
@@ -110,7 +108,7 @@ else:
     def unlock(file: BinaryIO) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)
 
-    def when_unshared(action: Callable[[], T]) -> T:
+    def when_unshared[T](action: Callable[[], T]) -> T:
         """Open or replace a file that others may be using."""
         return action()
 

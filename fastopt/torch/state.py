@@ -5,7 +5,7 @@ int8 state goes by `<name>_codes`, so that torch's optimizers cannot mistake it 
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from fastopt.state.layout import FACTORS, FROM_WEIGHTS, ArraySpec
 
 from . import sharding, tensors
 
-T = TypeVar("T")
 _COUNTER_DTYPES = (torch.float32, torch.float64)
 
 
@@ -228,7 +227,7 @@ class DeviceCounters(Counters):
         except TypeError:
             return False
 
-    def around(self, step: Callable[[], T]) -> T:
+    def around[T](self, step: Callable[[], T]) -> T:
         for counts, field in self._pairs:
             field.copy_(counts)
         result = step()

@@ -4,6 +4,7 @@
 
 ROOT := $(abspath ../..)
 BUILD := $(ROOT)/build/platforms
+OLDEST := $(file < $(ROOT)/.python-version)
 INPUTS := $(addprefix $(ROOT)/,$(shell git -C $(ROOT) ls-files --cached --others --exclude-standard))
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
@@ -39,7 +40,7 @@ $(BUILD)/sources.tar: $(wildcard $(INPUTS))
 # Linux. One wheel is built with the oldest tools, and runs on the oldest and the newest Python.
 
 $(BUILD)/floors/ready: $(ROOT)/pyproject.toml
-	rm -rf $(@D) && $(CONDA) $(@D) python=3.11
+	rm -rf $(@D) && $(CONDA) $(@D) python=$(OLDEST)
 	python floors.py > $(@D)/floors.txt
 	$(INSTALL) --python $(@D) $(DEPENDENCIES) --requirements $(@D)/floors.txt
 	touch $@
@@ -84,15 +85,16 @@ export WINEDEBUG := -all
 export WINEDLLOVERRIDES := ucrtbase=n,b;mscoree,mshtml,winedbg.exe=d
 export WINEPATH := Z:$(BUILD)/wine/python/Library/bin
 WINDOWS_PYTHON := $(CURDIR)/piped wine $(BUILD)/wine/python/python.exe
-WINDOWS_INSTALL := $(INSTALL) --python-platform windows --python-version 3.11 \
+WINDOWS_INSTALL := $(INSTALL) --python-platform windows --python-version $(OLDEST) \
                    --target $(BUILD)/wine/python/Lib/site-packages
 ON_LINUX := Z:$(BUILD)/wine/python/python.exe Z:$(CURDIR)/on_linux.py
 
-# Later Pythons call functions that Wine 8 lacks.
+# Wine 8 lacks what _wmi and CopyFile2 call, and Python manages without both.
 $(BUILD)/wine/ready: $(ROOT)/pyproject.toml
-	rm -rf $(@D) && $(CONDA) $(@D)/python --platform win-64 python=3.11
-	rm -r $(@D)/python/lib  # pip, which micromamba puts where Linux would look
+	rm -rf $(@D) && $(CONDA) $(@D)/python --platform win-64 python=$(OLDEST)
 	$(WINDOWS_INSTALL) $(DEPENDENCIES) pip setuptools
+	rm $(@D)/python/DLLs/_wmi.pyd
+	echo "import _winapi; del _winapi.CopyFile2" > $(@D)/python/Lib/sitecustomize.py
 	x86_64-w64-mingw32-gcc -shared bcryptprimitives.c -o $(@D)/python/bcryptprimitives.dll
 	wine winecfg -v win10
 	touch $@
@@ -141,10 +143,10 @@ macos-x86_64: CPU := -mcpu=baseline+evex512
 macos-%: ZIG_CC = python -m ziglang cc -target $*-macos.11.0 $(CPU)
 macos-%: $(BUILD)/sources.tar $(BUILD)/floors/ready
 	$(call copy_sources,$(BUILD)/$@) && cd $(BUILD)/$@
-	$(CONDA) $$PWD/python --platform $(SUBDIR) --no-deps python=3.11
-	$(INSTALL) --target python --python-platform $*-apple-darwin --python-version 3.11 numpy
+	$(CONDA) $$PWD/python --platform $(SUBDIR) --no-deps python=$(OLDEST)
+	$(INSTALL) --target python --python-platform $*-apple-darwin --python-version $(OLDEST) numpy
 	CC="$(ZIG_CC)" LDSHARED="$(ZIG_CC) -shared -undefined dynamic_lookup" AR="python -m ziglang ar" \
-	    CFLAGS="-Werror -Ipython/include/python3.11 -Ipython/numpy/_core/include" LDFLAGS= \
+	    CFLAGS="-Werror -Ipython/include/python$(OLDEST) -Ipython/numpy/_core/include" LDFLAGS= \
 	    $(BUILD)/floors/bin/python setup.py --quiet build_ext --inplace
 	$(ZIG_CC) examples/train.c -Ifastopt/include fastopt/lib/libfastopt.a -o train
 	llvm-nm --undefined-only --just-symbol-name fastopt/_fastopt_c*.so | { ! grep -E 'fastopt|cpu'; }

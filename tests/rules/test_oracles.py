@@ -1,16 +1,12 @@
 """The rules that torch.optim lacks, each against the library that defines it."""
 
-import importlib
-import importlib.util
-import sys
-from types import ModuleType
-
 import jax
 import numpy as np
 import optax
 import pytest
 import torch
 from table import each, each_backend, normal
+from timm.optim import Lars
 
 import fastopt
 from fastopt import rules
@@ -88,20 +84,10 @@ def test_ademamix_follows_optax(warmup, backend):
     assert_close(ours(rule, backend).params, in_optax(transform))
 
 
-@pytest.fixture
-def timm_lars(monkeypatch):
-    """Importing all of timm would need torchvision."""
-    (root,) = importlib.util.find_spec("timm").submodule_search_locations
-    for name, path in (("timm", root), ("timm.optim", f"{root}/optim")):
-        monkeypatch.setitem(sys.modules, name, ModuleType(name))
-        sys.modules[name].__path__ = [path]
-    return importlib.import_module("timm.optim.lars").Lars
-
-
 @pytest.mark.parametrize(("momentum", "weight_decay"), [(0.9, 0), (0.5, 0.1), (0, 0.1)])
-def test_lars_follows_timm(momentum, weight_decay, timm_lars, backend):
+def test_lars_follows_timm(momentum, weight_decay, backend):
     options = {"lr": 0.5, "momentum": momentum, "weight_decay": weight_decay, "eps": 1e-3}
-    _, wanted = in_torch(lambda x: timm_lars(x, trust_coeff=0.02, always_adapt=True, **options))
+    _, wanted = in_torch(lambda x: Lars(x, trust_coeff=0.02, always_adapt=True, **options))
     assert_close(ours(rules.LARS(trust_coefficient=0.02, **options), backend).params, wanted)
 
 

@@ -12,13 +12,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_jitable
 
-from .primitives import WORD, F, emit_address, on_words, primitive
+from .primitives import WORD, emit_address, on_words, primitive
 
 _INT32, _BYTE, _VOID = ir.IntType(32), ir.IntType(8), ir.VoidType()
 INLINED: Any = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 
 
-def inlined(function: F) -> F:
+def inlined[F: Callable[..., Any]](function: F) -> F:
     """A part of a CPU kernel."""
     return register_jitable(**INLINED)(function)
 

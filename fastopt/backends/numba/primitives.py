@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -17,7 +17,6 @@ from numba.extending import lower_builtin, register_jitable, type_callable
 
 from fastopt.arrays.memory import array_at
 
-F = TypeVar("F", bound=Callable[..., Any])
 Real = Any  # a float32 or a float64
 Emitter = Callable[[Any, ir.IRBuilder, Any, Any], ir.Value | None]
 
@@ -25,12 +24,12 @@ _FLOAT, _HALF, _INT16, _INT32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), i
 WORD = ir.IntType(64)
 
 
-def scalar(function: F) -> F:
+def scalar[F: Callable[..., Any]](function: F) -> F:
     """Let CPU and CUDA kernels call a function, which stays a plain one to Python."""
     return register_jitable(error_model="numpy", forceinline=True)(function)
 
 
-def primitive(typer: Callable[..., Any], emit: Emitter) -> Callable[[F], F]:
+def primitive[F: Callable[..., Any]](typer: Callable[..., Any], emit: Emitter) -> Callable[[F], F]:
     """In compiled code, the decorated function has the type `typer` gives and does `emit`."""
 
     def register(function: F) -> F:

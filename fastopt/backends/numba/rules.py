@@ -22,12 +22,12 @@ import numpy as np
 from fastopt import rules
 from fastopt.rules.terms import smallest_normal
 
-from .primitives import F, Real
+from .primitives import Real
 
 FORMULAS: dict[type, Any] = {}  # by the rule's class. Its subclasses share it.
 
 
-def formula(rule: type[rules.Rule]) -> Callable[[F], F]:
+def formula[F: Callable[..., Any]](rule: type[rules.Rule]) -> Callable[[F], F]:
     return lambda function: FORMULAS.setdefault(rule, function)
 
 

@@ -54,7 +54,7 @@ class Step:
     def underflow(self, beta: float) -> Any:
         """The most that flushing to zero can have taken from a sum of squares that decays so."""
         t = np.asarray(self.t)
-        return 2 * self.smallest * t / max(1, t * (1 - beta))
+        return 2 * self.smallest * t / np.maximum(1, t * (1 - beta))
 
     def root(
         self, x: Any, eps: float, lost: Any, inside: bool = False, plus_eps: bool = True
