@@ -138,9 +138,8 @@ macos-aarch64: SUBDIR := osx-arm64
 macos-aarch64: MACHINE := ARM64
 macos-x86_64: SUBDIR := osx-64
 macos-x86_64: MACHINE := X86_64
-# zig turns off every feature by name, which keeps AVX-512's functions from their wide registers.
-macos-x86_64: CPU := -mcpu=baseline+evex512
-macos-%: ZIG_CC = python -m ziglang cc -target $*-macos.11.0 $(CPU)
+macos-%: export CONDA_OVERRIDE_OSX := 11.0
+macos-%: ZIG_CC = python -m ziglang cc -target $*-macos.11.0
 macos-%: $(BUILD)/sources.tar $(BUILD)/floors/ready
 	$(call copy_sources,$(BUILD)/$@) && cd $(BUILD)/$@
 	$(CONDA) $$PWD/python --platform $(SUBDIR) --no-deps python=$(OLDEST)
