@@ -32,6 +32,7 @@ typedef struct {
     const real *column_factors;
     /* ROW_MEAN: a per-row array's value before the step. `state` points at that row's place. */
     real row_mean, row_state[FASTOPT_MAX_STATES];
+    bool prefetches; /* the arrays are the caller's own, and unlikely to be in the cache */
 } operands;
 
 /* What a loop is compiled for. */
@@ -121,8 +122,9 @@ INLINE bool update_vector(element_rule rule, loop_shape shape, const step_consta
 
     /* A cheap sign that something may be out of range, before the exact test. A rule that returns
      * the weight may have clamped a bad gradient out of sight. */
-    vec squares = shape.returns_weight ? add_square(moved * moved, g) : moved * moved;
+    vec squares = shape.returns_weight ? g * g : (vec){0};
     EACH_STATE (s, shape) squares = add_square(squares, e.state[s]);
+    squares = add_square(squares, moved); /* last, since it waits for any root and division */
     if (UNLIKELY(k->has_bounds)) moved = project(&e, moved);
     bitvec held = {0};
     bool any_held = false;
@@ -155,6 +157,18 @@ INLINE bool update_vector(element_rule rule, loop_shape shape, const step_consta
     return any_held;
 }
 
+/* A processor's own prefetcher falls behind on several streams at once. The address may lie past
+ * the array's end, where a prefetch does no harm. */
+INLINE void prefetch_after(const real *at) {
+    enum { BYTES_AHEAD = 1024 };
+    __builtin_prefetch((void *)((uintptr_t)at + BYTES_AHEAD));
+}
+
+INLINE void prefetch_operands(loop_shape shape, const operands *x, int64_t i) {
+    prefetch_after(x->weights + i), prefetch_after(x->grad + i);
+    EACH_STATE (s, shape) prefetch_after(x->state[s] + i);
+}
+
 INLINE bool update_elements(element_rule rule, loop_shape shape, const step_constants *k,
                             const operands *x, int n) {
     bool held = false;
@@ -162,7 +176,10 @@ INLINE bool update_elements(element_rule rule, loop_shape shape, const step_cons
     if (__builtin_constant_p(n)) {
         EACH_VECTOR (i, whole, LANES) held |= update_vector(rule, shape, k, x, i, LANES);
     } else {
-        for (int i = 0; i < whole; i += LANES) held |= update_vector(rule, shape, k, x, i, LANES);
+        for (int64_t i = 0; i < whole; i += LANES) {
+            if (UNLIKELY(x->prefetches)) prefetch_operands(shape, x, i);
+            held |= update_vector(rule, shape, k, x, i, LANES);
+        }
     }
     if (whole < n) held |= update_vector(rule, shape, k, x, whole, n & (LANES - 1));
     return held;

@@ -34,7 +34,7 @@ INLINE row read_row(const prepared *step, const storage *f, const slice *s, int6
     gradient_run g = s->rows ? sparse_row(s, i) : (gradient_run){.start = index * width};
     if (values) g.values = read_gradient(values, s->param, f->grad, g, 0, (int)width);
     ASSUME(!values || g.values);
-    run r = {index * width, width, g};
+    run r = {.at = index * width, .length = width, .gradient = g};
     return (row){index, r, f->shape.reductions & ROW_MEAN ? mean_square_of_row(step, f, r) : 0};
 }
 

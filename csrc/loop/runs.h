@@ -39,6 +39,7 @@ INLINE bool has_extras(const prepared *step) { return step->extras.param; }
 typedef struct {
     int64_t at, length; /* in the parameter */
     gradient_run gradient;
+    int ahead; /* how many elements ahead to prefetch, or 0 */
 } run;
 
 INLINE bool has_wide_state(const storage *f) {
@@ -96,6 +97,25 @@ INLINE operands decode(tiles *t, const fastopt_param *p, const storage *f, opera
     return x;
 }
 
+INLINE void prefetch_bytes(const char *start, int64_t bytes) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
+}
+
+INLINE void prefetch_part_of(const void *array, int dtype, int64_t at, int n) {
+    prefetch_bytes(element_at(array, dtype, at), n * (int64_t)dtype_size(dtype));
+}
+
+/* Each stage touches one array in a burst, which the processor's own prefetcher follows poorly.
+ * Asking for a part at a time keeps the requests from queueing. */
+INLINE void prefetch_part(const fastopt_param *p, const storage *f, int64_t at, int n) {
+    prefetch_part_of(p->weights, f->weights, at, n);
+    prefetch_part_of(p->grad, f->grad, at, n);
+    if (f->has_low_bits) prefetch_part_of(p->low_bits, FASTOPT_BFLOAT16, at, n);
+    EACH_STATE (s, f->shape) prefetch_part_of(p->state[s], f->state[s], at, n);
+    if (p->ema) prefetch_part_of(p->ema, WIDE, at, n);
+}
+
 #ifndef __clang__ /* GCC cannot see that update_tile reads only the blocks that it has written */
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
@@ -115,6 +135,7 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, 
 #pragma GCC unroll 1
     for (int done = 0; done < n; done += part) {
         int64_t at = start + done;
+        if (r.ahead) prefetch_part(p, f, at + r.ahead, part);
         tiles t;
         operands x = decode(&t, p, f, given, r, column + done, part);
         if (f->shape.reductions & WINDOW_SUM) {
@@ -153,41 +174,26 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, 
 /* Dense elements in any storage. */
 INLINE bool update_run(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                        int64_t end) {
+    /* Only a pass over millions of weights is cut into slices this long. */
+    enum { LONG_SLICE = 1 << 14 };
     int64_t stride = is_wide(f) && !has_extras(step) ? 1 << 30 : TILE;
+    operands x = {.prefetches = stride > TILE && end - begin >= LONG_SLICE};
     bool held = false;
     for (int64_t at = begin; at < end; at += stride) {
         int n = (int)smaller(stride, end - at);
-        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, n, n);
+        held |= update_tile(loop, step, f, x, (run){0}, at, n, n);
     }
     return held;
-}
-
-INLINE void prefetch_bytes(const char *start, int64_t bytes) {
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
-}
-
-INLINE void prefetch_tile_of(const void *array, int dtype, int64_t at) {
-    prefetch_bytes(element_at(array, dtype, at), TILE * (int64_t)dtype_size(dtype));
-}
-
-/* Each stage touches one array in a burst, which the processor's own prefetcher follows poorly. */
-INLINE void prefetch_tile(const fastopt_param *p, const storage *f, int64_t at) {
-    prefetch_tile_of(p->weights, f->weights, at);
-    prefetch_tile_of(p->grad, f->grad, at);
-    if (f->has_low_bits) prefetch_tile_of(p->low_bits, FASTOPT_BFLOAT16, at);
-    EACH_STATE (s, f->shape) prefetch_tile_of(p->state[s], f->state[s], at);
-    if (p->ema) prefetch_tile_of(p->ema, WIDE, at);
 }
 
 /* A dense run of whole tiles, whose constant size lets every stage unroll. */
 INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, const storage *f,
                                int64_t begin, int64_t end, int part) {
-    enum { AHEAD = 8 * TILE };
+    enum { AHEAD = 4 * TILE };
     bool held = false;
     for (int64_t at = begin; at < end; at += TILE) {
-        if (at + AHEAD + TILE <= step->param->size) prefetch_tile(step->param, f, at + AHEAD);
-        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE, part);
+        run r = {.ahead = at + AHEAD + TILE <= step->param->size ? AHEAD : 0};
+        held |= update_tile(loop, step, f, (operands){0}, r, at, TILE, part);
     }
     return held;
 }

@@ -69,6 +69,7 @@ static void measure_chunks(rule_measure measure, int measures, const prepared *s
         n = smaller(smaller(STRIDE, s->end - at), SUM_CHUNK - at % SUM_CHUNK);
         operands x = {0};
         if (is_factored) n = next_factors(&walk, p, &x, estimates, (int)n);
-        add_measured(measure, measures, step, f, x, (run){at, n, {.start = at}}, sums);
+        add_measured(measure, measures, step, f, x,
+                     (run){.at = at, .length = n, .gradient.start = at}, sums);
     }
 }
