@@ -16,8 +16,11 @@ static volatile uint32_t sink; /* so that a pass which writes nothing still read
 
 static inline __attribute__((always_inline)) void touch(arrays x, int64_t at, int64_t end,
                                                         int reads, int writes) {
+    enum { AHEAD = 256 };
     line total = {0};
     for (int64_t i = at; i + LANES <= end; i += LANES) {
+        EACH(a, reads) __builtin_prefetch(x.read[a] + i + AHEAD);
+        EACH(a, writes) __builtin_prefetch(x.written[a] + i + AHEAD);
         /* All loads come first: one that follows a store to the same place in a page must wait. */
         line sum = (line){0} + 1, old[4];
         EACH(a, reads) sum += *(line *)(x.read[a] + i);

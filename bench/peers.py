@@ -59,7 +59,7 @@ def torch_library(work: Work, compiled: bool = False, **flavour: bool) -> Conten
     make = {
         "LAMB": partial(timm.optim.Lamb, max_grad_norm=None, always_adapt=True),
         "LARS": partial(timm.optim.Lars, always_adapt=True),
-        "StableAdamW": optimi.StableAdamW,
+        "StableAdamW": partial(optimi.StableAdamW, triton=False),
         "ScheduleFreeAdamW": schedulefree.AdamWScheduleFree,
     }[work.rule.name]
     params = _parameters(work)
