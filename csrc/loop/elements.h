@@ -243,8 +243,10 @@ INLINE void measure_elements(element_rule rule, loop_shape shape, const step_con
     measurement sums = {.scale = {m->scale[0], m->scale[1]}};
     copy_sums(&sums, m);
     int whole = n & -SUM_LANES;
-    for (int i = 0; i < whole; i += SUM_LANES)
+    for (int i = 0; i < whole; i += SUM_LANES) {
+        if (x->prefetches) prefetch_operands(shape, x, i);
         measure_group(rule, shape, k, x, i, SUM_LANES, &sums);
+    }
     if (whole < n) measure_group(rule, shape, k, x, whole, n - whole, &sums);
     copy_sums(m, &sums);
 }

@@ -171,13 +171,17 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, 
 #pragma GCC diagnostic pop
 #endif
 
+/* Smaller arrays may be in a core's own cache, where prefetching only costs time. */
+INLINE operands dense_operands(const prepared *step, const storage *f) {
+    enum { LARGE = 1 << 19 };
+    return (operands){.prefetches = step->param->size >= LARGE && is_wide(f)};
+}
+
 /* Dense elements in any storage. */
 INLINE bool update_run(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                        int64_t end) {
-    /* Only a pass over millions of weights is cut into slices this long. */
-    enum { LONG_SLICE = 1 << 14 };
     int64_t stride = is_wide(f) && !has_extras(step) ? 1 << 30 : TILE;
-    operands x = {.prefetches = stride > TILE && end - begin >= LONG_SLICE};
+    operands x = dense_operands(step, f);
     bool held = false;
     for (int64_t at = begin; at < end; at += stride) {
         int n = (int)smaller(stride, end - at);

@@ -18,7 +18,7 @@ static bool update_factored(rule_loop loop, const prepared *step, const storage 
     int stride = stride_of(f, has_extras(step)), n;
     bool held = false;
     for (int64_t at = s->begin; at < s->end; at += n) {
-        operands x = {0};
+        operands x = dense_operands(step, f);
         n = next_factors(&walk, s->param, &x, estimates, (int)smaller(stride, s->end - at));
         held |= update_tile(loop, step, f, x, (run){0}, at, n, n);
     }
@@ -67,7 +67,7 @@ static void measure_chunks(rule_measure measure, int measures, const prepared *s
         double *sums = chunks + 2 * (at / SUM_CHUNK);
         if (at % SUM_CHUNK == 0) sums[0] = sums[1] = 0;
         n = smaller(smaller(STRIDE, s->end - at), SUM_CHUNK - at % SUM_CHUNK);
-        operands x = {0};
+        operands x = dense_operands(step, f);
         if (is_factored) n = next_factors(&walk, p, &x, estimates, (int)n);
         add_measured(measure, measures, step, f, x,
                      (run){.at = at, .length = n, .gradient.start = at}, sums);
