@@ -39,7 +39,7 @@ def headlines(benchmarks: list[dict], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     texts = [f"{x:.{0 if x >= 10 else 1}f}x {peer}" for x, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(drawn, texts, padding=4, fontsize=9)
-    axes.set(xscale="log", xlim=(0.8, 3 * max(ratios)))
+    axes.set(xscale="log", xlim=(0.8 * min(1, *ratios), 3 * max(ratios)))
     axes.set_xlabel("times as fast as the fastest peer, on two cores (AdamW unless named)")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{x}x" for x in ticks])
     axes.minorticks_off()

@@ -15,9 +15,9 @@ from fastopt import rules
 from fastopt.torch import SGD, Adagrad, Adam, AdamW, NAdam
 
 
-def steps_in_three_workers(opt):
+def steps_in_three_workers(opt, method="fork"):
     workers = [
-        multiprocessing.get_context("fork").Process(
+        multiprocessing.get_context(method).Process(
             target=run, args=[opt], kwargs={"steps": range(5)}
         )
         for _ in range(3)
@@ -42,12 +42,13 @@ def test_forked_workers_update_shared_state_in_place(cls, backend):
     assert_close(opt, alone)
 
 
-def test_adagrad_shares_its_memory():
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_adagrad_shares_its_memory(method):
     ours, theirs = both("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5})
     for param in ours.param_groups[0]["params"]:
         param.share_memory_()
     ours.share_memory()
-    steps_in_three_workers(ours)
+    steps_in_three_workers(ours, method)
     run(theirs, steps=[*range(5)] * 3)
     assert_close(ours, theirs)
     assert isinstance(ours, Adagrad)
