@@ -29,6 +29,8 @@ TABLES = {"table": range(17), "table of rules": range(17, 20), "table of forms":
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 
