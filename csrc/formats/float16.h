@@ -23,15 +23,32 @@ INLINE f32v signed_like(f32v x, f32v magnitude) {
     return (f32v)choose_u32(is_finite_f32(x), (u32v)magnitude | ((u32v)x & F32_SIGN), (u32v)x);
 }
 
+/* Sets the top bit of lanes outside float16's normal range. Within it, a float16 is a float32 less
+ * its last DROPPED_BITS, which makes each conversion below a few integer operations. */
+enum { DROPPED_BITS = 13 };
+INLINE u32v is_unusual(f32v x) {
+    uint32_t above_smallest = (113 << 23) + 1, largest = 0x477FE000;
+    u32v magnitude = (u32v)x & ~F32_SIGN;
+    return (magnitude - above_smallest) | (largest - magnitude);
+}
+
 INLINE u16v round_f16_stochastically(f32v x, u32v noise) {
+    u32v dither = noise >> (32 - DROPPED_BITS);
+    if (!UNLIKELY(any_top_bit((bitvec)is_unusual(x))))
+        return narrow_f16((f32v)(((u32v)x + dither) & -(1u << DROPPED_BITS)));
     f32v magnitude = saturated_magnitude(x), unit = f16_unit((i32v)magnitude);
-    f32v fraction = __builtin_convertvector((i32v)(noise >> 19), f32v) * 0x1p-13f;
+    f32v fraction = __builtin_convertvector((i32v)dither, f32v) * 0x1p-13f;
     i32v units = __builtin_convertvector(magnitude * inverse_power_of_two(unit) + fraction, i32v);
     return narrow_f16(signed_like(x, __builtin_convertvector(units, f32v) * unit));
 }
 
 /* The low half counts 2^-15 of a unit, away from zero. It is exact above float16's subnormals. */
 INLINE u16v split_f16(f32v x, u16v *low) {
+    if (!UNLIKELY(any_top_bit((bitvec)is_unusual(x)))) {
+        u16v visible = narrow_f16(x);
+        *low = low_halves(((u32v)x - (u32v)widen_f16(visible)) << 2);
+        return visible;
+    }
     f32v magnitude = saturated_magnitude(x);
     u16v visible = narrow_f16(signed_like(x, magnitude));
     f32v remainder = magnitude - saturated_magnitude(widen_f16(visible));
@@ -41,8 +58,12 @@ INLINE u16v split_f16(f32v x, u16v *low) {
 }
 
 INLINE f32v join_f16(u16v visible, u16v low) {
-    f32v x = widen_f16(visible), magnitude = saturated_magnitude(x);
+    f32v x = widen_f16(visible);
     i32v count = widen_i16(low);
+    u32v needs_rounding = -((u32v)count & 3); /* left over from a subnormal weight */
+    if (!UNLIKELY(any_top_bit((bitvec)(is_unusual(x) | needs_rounding))))
+        return (f32v)((i32v)x + (count >> 2));
+    f32v magnitude = saturated_magnitude(x);
     /* Just below a power of two, the unit is half as large. */
     f32v unit = f16_unit((i32v)magnitude + (count >> 31));
     f32v sum = magnitude + __builtin_convertvector(count, f32v) * 0x1p-15f * unit;

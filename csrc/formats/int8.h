@@ -26,26 +26,28 @@ INLINE f32v decode_int8(u8v codes, float scale, bool is_signed) {
     return (f32v)((u32v)magnitude | (shifted & F32_SIGN));
 }
 
-/* New values wait in `block`, since their codes depend on the largest of them. Returns each lane's
- * largest so far, as bits. */
-INLINE i32v add_to_block(float *block, i32v peak, const float *values, int n, bool is_signed) {
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+/* The largest magnitude. */
+INLINE float peak_of(const float *values, int n, bool is_signed) {
+    i32v peak = {0};
     EACH_VECTOR (i, n, FLOAT_LANES) {
-        f32v x = load_f32(values + i, n - i);
-        store_f32(block + i, x, FLOAT_LANES);
-        peak = maximum_i32(peak, (i32v)(is_signed ? (u32v)x & ~F32_SIGN : (u32v)x));
+        u32v x = (u32v)load_f32(values + i, n - i);
+        peak = maximum_i32(peak, (i32v)(is_signed ? x & ~F32_SIGN : x));
     }
-    return peak;
+    return float_of((uint32_t)largest_lane(peak));
 }
 
 /* The smallest scale under which the block's largest value, rounded up, still has a code. */
-INLINE float block_scale(i32v peak, bool is_signed) {
-    int64_t top = largest_lane(peak), lowest = is_signed ? 7 << 23 : 0;
+INLINE float block_scale(float peak, bool is_signed) {
+    int64_t top = bits_of(peak), lowest = is_signed ? 7 << 23 : 0;
     int64_t bits = is_signed ? ((top + 0x200000) & F32_EXPONENT) - (15 << 23)
                              : ((top + 0xFFFFF) & ~0xFFFFF) - (255 << CODE_SHIFT);
-    uint32_t scale_bits = (uint32_t)(bits > lowest ? bits : lowest);
-    float scale;
-    memcpy(&scale, &scale_bits, sizeof scale);
-    return scale;
+    return float_of((uint32_t)(bits > lowest ? bits : lowest));
 }
 
 /* Encodes the block that starts at element `at`. Elements 16 apart share
@@ -53,7 +55,8 @@ INLINE float block_scale(i32v peak, bool is_signed) {
 INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale, bool is_signed,
                          uint32_t phase, int64_t at) {
     u32v base = (u32v){0} + bits_of(scale), nudge[16 / FLOAT_LANES];
-    u32v origin = is_signed ? base : base + (128 << CODE_SHIFT); /* packing is signed */
+    /* Packing is signed, and saturates, which raises small unsigned values to the scale. */
+    u32v origin = is_signed ? base : base + (128 << CODE_SHIFT);
     for (int part = 0; part < 16 / FLOAT_LANES; part++)
         nudge[part] = (even_noise(phase, at + part * FLOAT_LANES) >> (32 - CODE_SHIFT)) - origin;
     EACH_VECTOR (start, n, 4 * FLOAT_LANES) {
@@ -61,8 +64,8 @@ INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale
         EACH_VECTOR (j, 4, 1) {
             int i = start + j * FLOAT_LANES;
             bits[j] = i < n ? (i32v)load_f32(values + i, n - i) : (i32v){0};
-            u32v lifted = is_signed ? (u32v)((f32v)((u32v)bits[j] & ~F32_SIGN) + scale)
-                                    : (u32v)maximum_i32(bits[j], (i32v)base);
+            u32v lifted =
+                is_signed ? (u32v)((f32v)((u32v)bits[j] & ~F32_SIGN) + scale) : (u32v)bits[j];
             code[j] = (i32v)(lifted + nudge[j % (16 / FLOAT_LANES)]) >> CODE_SHIFT;
         }
         u32v top_bits = (is_signed ? pack_bytes(bits) : ~(u32v){0}) & 0x80808080;

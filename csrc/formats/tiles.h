@@ -106,11 +106,10 @@ INLINE void write_weights(tile *t, const fastopt_param *p, int dtype, bool has_l
 }
 
 INLINE real *read_state(tile *t, const fastopt_param *p, int slot, int dtype, bool is_signed,
-                        int64_t at, int n) {
+                        float scale, int64_t at, int n) {
     if (dtype == WIDE) return (real *)p->state[slot] + at;
     if (dtype != FASTOPT_INT8) return read_floats(t, p->state[slot], FASTOPT_BFLOAT16, at, n);
     const uint8_t *codes = (uint8_t *)p->state[slot] + at;
-    float scale = p->scales[slot][(uint64_t)at / TILE];
     EACH_VECTOR (i, n, FLOAT_LANES)
         store_f32(floats_of(t) + i, decode_int8(load_u8(codes + i, n - i), scale, is_signed), TILE);
     return from_floats(t, n);
@@ -126,8 +125,7 @@ INLINE void write_bf16_state(const float *values, const fastopt_param *p, int sl
     }
 }
 
-/* `block` and `peak` are from add_to_block. */
-INLINE void write_int8_state(const float *block, i32v peak, const fastopt_param *p, int slot,
+INLINE void write_int8_state(const float *block, float peak, const fastopt_param *p, int slot,
                              bool is_signed, uint32_t phase, int64_t at, int n) {
     float scale = p->scales[slot][(uint64_t)at / TILE] = block_scale(peak, is_signed);
     encode_block((uint8_t *)p->state[slot] + at, block, n, scale, is_signed, phase, at);

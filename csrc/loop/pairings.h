@@ -2,13 +2,15 @@
  * pairings also get that same loop compiled with their storage and rule as constants. */
 #pragma once
 
+#include "unguarded.h"
+
 typedef bool (*tile_loop)(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                           int64_t end);
 
-static bool any_tiles(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
-                      int64_t end) {
+NOINLINE bool any_tiles(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
+                        int64_t end) {
     const storage own = *f;
-    return update_whole_tiles(loop, step, &own, begin, end, TILE);
+    return update_whole_tiles(loop, step, &own, begin, end);
 }
 
 /* Under any rule. Choosing among formats would cost a short row as much as its arithmetic. */
@@ -88,9 +90,12 @@ static bool any_rows(rule_loop loop, const prepared *step, const storage *f, con
 #define DEFINE_TILE_LOOP(name, rule, constant)                                                \
     static bool name(rule_loop loop, const prepared *shared, const storage *f, int64_t begin, \
                      int64_t end) {                                                           \
-        (void)loop, (void)f;                                                                  \
         WITH_OWN_STEP(rule)                                                                   \
-        return update_whole_tiles(rule##_inlined, &step, &constant, begin, end, 4 * LANES);   \
+        bool held = false;                                                                    \
+        for (int64_t at = begin; at < end; at += TILE)                                        \
+            if (!try_unguarded(rule##_element, &step, &constant, at))                         \
+                held |= any_tiles(loop, shared, f, at, at + TILE);                            \
+        return held;                                                                          \
     }
 EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
 

@@ -101,8 +101,7 @@ INLINE bool update_short_rows(rule_loop loop, const prepared *step, const storag
             rows[j] = read_row(step, f, s, first + j, width, &values[j]);
         for (int j = 0; j < count; j++) {
             ASSUME(rows[j].run.gradient.values);
-            held |=
-                update_tile(loop, step, f, operands_of_row(p, f, &rows[j]), rows[j].run, 0, n, n);
+            held |= update_tile(loop, step, f, operands_of_row(p, f, &rows[j]), rows[j].run, 0, n);
         }
     }
     return held;
@@ -120,7 +119,7 @@ INLINE bool update_rows(rule_loop loop, const prepared *step, const storage *f, 
             int n = (int)smaller(TILE, width - column);
             if (s->rows && i + ahead < s->rows->count)
                 prefetch_row(p, f, s->rows, i + ahead, width, column, n);
-            held |= update_tile(loop, step, f, x, r.run, column, n, n);
+            held |= update_tile(loop, step, f, x, r.run, column, n);
         }
     }
     return held;

@@ -39,7 +39,6 @@ INLINE bool has_extras(const prepared *step) { return step->extras.param; }
 typedef struct {
     int64_t at, length; /* in the parameter */
     gradient_run gradient;
-    int ahead; /* how many elements ahead to prefetch, or 0 */
 } run;
 
 INLINE bool has_wide_state(const storage *f) {
@@ -85,91 +84,94 @@ typedef struct {
     tile weights, grad, state[FASTOPT_MAX_STATES];
 } tiles;
 
+/* A number for each of a tile's blocks of int8 state. */
+typedef struct {
+    float of[FASTOPT_MAX_STATES];
+} per_block;
+
+INLINE per_block scales_at(const fastopt_param *p, const storage *f, int64_t at) {
+    per_block scales = {{0}};
+    EACH_STATE (s, f->shape)
+        if (f->state[s] == FASTOPT_INT8) scales.of[s] = p->scales[s][(uint64_t)at / TILE];
+    return scales;
+}
+
 /* `n` may exceed a tile only if nothing needs decoding. `x` brings the reductions' results. */
-INLINE operands decode(tiles *t, const fastopt_param *p, const storage *f, operands x, run r,
-                       int64_t column, int n) {
+INLINE operands decode(tiles *t, const fastopt_param *p, const storage *f, per_block scales,
+                       operands x, run r, int64_t column, int n) {
     int64_t at = r.at + column;
     x.weights = read_weights(&t->weights, p, f->weights, f->has_low_bits, at, n);
     x.grad = read_gradient(&t->grad, p, f->grad, r.gradient, column, n);
     EACH_STATE (s, f->shape)
         if (!is_per_row(f->shape, s))
-            x.state[s] = read_state(&t->state[s], p, s, f->state[s], f->is_signed[s], at, n);
+            x.state[s] =
+                read_state(&t->state[s], p, s, f->state[s], f->is_signed[s], scales.of[s], at, n);
     return x;
 }
 
-INLINE void prefetch_bytes(const char *start, int64_t bytes) {
+INLINE void prefetch_elements(const void *array, int dtype, int64_t at, int n) {
+    int64_t size = (int64_t)dtype_size(dtype);
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
-}
-
-INLINE void prefetch_part_of(const void *array, int dtype, int64_t at, int n) {
-    prefetch_bytes(element_at(array, dtype, at), n * (int64_t)dtype_size(dtype));
+    for (int64_t i = 0; i < n * size; i += 64)
+        __builtin_prefetch((void *)((uintptr_t)array + (uintptr_t)(at * size + i)));
 }
 
 /* Each stage touches one array in a burst, which the processor's own prefetcher follows poorly.
- * Asking for a part at a time keeps the requests from queueing. */
-INLINE void prefetch_part(const fastopt_param *p, const storage *f, int64_t at, int n) {
-    prefetch_part_of(p->weights, f->weights, at, n);
-    prefetch_part_of(p->grad, f->grad, at, n);
-    if (f->has_low_bits) prefetch_part_of(p->low_bits, FASTOPT_BFLOAT16, at, n);
-    EACH_STATE (s, f->shape) prefetch_part_of(p->state[s], f->state[s], at, n);
-    if (p->ema) prefetch_part_of(p->ema, WIDE, at, n);
+ * This asks for the `n` elements that lie a few tiles after `now`, even past the arrays' end. */
+INLINE void prefetch_later(const fastopt_param *p, const storage *f, int64_t now, int n) {
+    int64_t at = now + 4 * TILE;
+    prefetch_elements(p->weights, f->weights, at, n);
+    prefetch_elements(p->grad, f->grad, at, n);
+    if (f->has_low_bits) prefetch_elements(p->low_bits, FASTOPT_BFLOAT16, at, n);
+    EACH_STATE (s, f->shape) prefetch_elements(p->state[s], f->state[s], at, n);
+    if (p->ema) prefetch_elements(p->ema, WIDE, at, n);
 }
 
-#ifndef __clang__ /* GCC cannot see that update_tile reads only the blocks that it has written */
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
+/* Rounds new state to float32 where it is to be encoded, and finds the peaks of int8's blocks. */
+INLINE per_block finish_state(tiles *t, const storage *f, int n) {
+    per_block peaks = {{0}};
+    EACH_STATE (s, f->shape) {
+        if (f->state[s] == WIDE) continue;
+        const float *values = to_floats(&t->state[s], t->state[s].values, n);
+        if (f->state[s] == FASTOPT_INT8) peaks.of[s] = peak_of(values, n, f->is_signed[s]);
+    }
+    return peaks;
+}
 
-/* Takes `part` elements at a time from decoding to encoding, where `part` divides `n`. A few
- * vectors stay in registers, and their conversions overlap the rule's divisions. */
-INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, operands given,
-                        run r, int64_t column, int n, int part) {
+/* Writes back what `decode` had to copy, and does the extras. */
+INLINE void encode(tiles *t, per_block peaks, const prepared *step, const storage *f, run r,
+                   int64_t column, int n) {
     const fastopt_param *p = step->param;
     const noise_phases *noise = &step->noise;
-    int64_t start = r.at + column;
-    _Alignas(64) real new_weights[TILE];
-    _Alignas(64) float blocks[FASTOPT_MAX_STATES][TILE];
-    i32v peaks[FASTOPT_MAX_STATES] = {{0}};
-    bool held = false;
-#pragma GCC unroll 1
-    for (int done = 0; done < n; done += part) {
-        int64_t at = start + done;
-        if (r.ahead) prefetch_part(p, f, at + r.ahead, part);
-        tiles t;
-        operands x = decode(&t, p, f, given, r, column + done, part);
-        if (f->shape.reductions & WINDOW_SUM) {
-            x.history = (real *)p->history + at;
-            x.planes = step->earlier_steps;
-            x.plane_size = p->size;
-        }
-
-        held |= loop(f->shape.state_count, f->shape.reductions, &step->k, &x, part);
-
-        if (f->weights != WIDE && has_extras(step))
-            write_floats(x.weights, new_weights, WIDE, done, part);
-        write_weights(&t.weights, p, f->weights, f->has_low_bits, noise->weights, at, part);
-        EACH_STATE (s, f->shape) {
-            if (f->state[s] == WIDE) continue;
-            const float *values = to_floats(&t.state[s], t.state[s].values, part);
-            if (f->state[s] == FASTOPT_INT8)
-                peaks[s] = add_to_block(blocks[s] + done, peaks[s], values, part, f->is_signed[s]);
-            else
-                write_bf16_state(values, p, s, noise->state[s], at, part);
-        }
-    }
-    EACH_STATE (s, f->shape)
+    int64_t at = r.at + column;
+    write_weights(&t->weights, p, f->weights, f->has_low_bits, noise->weights, at, n);
+    EACH_STATE (s, f->shape) {
+        if (f->state[s] == WIDE) continue;
+        const float *values = floats_of(&t->state[s]);
         if (f->state[s] == FASTOPT_INT8)
-            write_int8_state(blocks[s], peaks[s], p, s, f->is_signed[s], noise->state[s], start, n);
+            write_int8_state(values, peaks.of[s], p, s, f->is_signed[s], noise->state[s], at, n);
+        else
+            write_bf16_state(values, p, s, noise->state[s], at, n);
+    }
     if (has_extras(step))
-        apply_extras(step->extras, f->weights == WIDE ? (real *)p->weights + start : new_weights, r,
-                     column, n);
-    return held;
+        apply_extras(step->extras, f->weights == WIDE ? (real *)p->weights + at : t->weights.values,
+                     r, column, n);
 }
 
-#ifndef __clang__
-#pragma GCC diagnostic pop
-#endif
+INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, operands given,
+                        run r, int64_t column, int n) {
+    const fastopt_param *p = step->param;
+    tiles t;
+    operands x = decode(&t, p, f, scales_at(p, f, r.at + column), given, r, column, n);
+    if (f->shape.reductions & WINDOW_SUM) {
+        x.history = (real *)p->history + r.at + column;
+        x.planes = step->earlier_steps;
+        x.plane_size = p->size;
+    }
+    bool held = loop(f->shape.state_count, f->shape.reductions, &step->k, &x, n);
+    encode(&t, finish_state(&t, f, n), step, f, r, column, n);
+    return held;
+}
 
 /* Smaller arrays may be in a core's own cache, where prefetching only costs time. */
 INLINE operands dense_operands(const prepared *step, const storage *f) {
@@ -185,19 +187,18 @@ INLINE bool update_run(rule_loop loop, const prepared *step, const storage *f, i
     bool held = false;
     for (int64_t at = begin; at < end; at += stride) {
         int n = (int)smaller(stride, end - at);
-        held |= update_tile(loop, step, f, x, (run){0}, at, n, n);
+        held |= update_tile(loop, step, f, x, (run){0}, at, n);
     }
     return held;
 }
 
 /* A dense run of whole tiles, whose constant size lets every stage unroll. */
 INLINE bool update_whole_tiles(rule_loop loop, const prepared *step, const storage *f,
-                               int64_t begin, int64_t end, int part) {
-    enum { AHEAD = 4 * TILE };
+                               int64_t begin, int64_t end) {
     bool held = false;
     for (int64_t at = begin; at < end; at += TILE) {
-        run r = {.ahead = at + AHEAD + TILE <= step->param->size ? AHEAD : 0};
-        held |= update_tile(loop, step, f, (operands){0}, r, at, TILE, part);
+        prefetch_later(step->param, f, at, TILE);
+        held |= update_tile(loop, step, f, (operands){0}, (run){0}, at, TILE);
     }
     return held;
 }

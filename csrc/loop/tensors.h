@@ -20,7 +20,7 @@ static bool update_factored(rule_loop loop, const prepared *step, const storage 
     for (int64_t at = s->begin; at < s->end; at += n) {
         operands x = dense_operands(step, f);
         n = next_factors(&walk, s->param, &x, estimates, (int)smaller(stride, s->end - at));
-        held |= update_tile(loop, step, f, x, (run){0}, at, n, n);
+        held |= update_tile(loop, step, f, x, (run){0}, at, n);
     }
     return held;
 }
@@ -32,7 +32,8 @@ INLINE void measure_scaled(rule_measure measure, const prepared *step, const sto
     for (int column = 0, stride = stride_of(f, false); column < r.length; column += stride) {
         int n = (int)smaller(stride, r.length - column);
         tiles t;
-        operands own = decode(&t, step->param, f, x, r, column, n);
+        operands own =
+            decode(&t, step->param, f, scales_at(step->param, f, r.at + column), x, r, column, n);
         if (own.column_factors) own.column_factors += column;
         measure(f->shape.reductions, &step->k, &own, n, &m);
     }

@@ -9,7 +9,12 @@
 #ifdef __clang__
 #define EACH_VECTOR(i, n, lanes) for (int i = 0; i < (n); i += (lanes))
 #else
-#define EACH_VECTOR(i, n, lanes) _Pragma("GCC unroll 8") for (int i = 0; i < (n); i += (lanes))
+#define EACH_VECTOR(i, n, lanes)                                                            \
+    _Pragma("GCC unroll 8") for (int i = 0, i##_end = END_OF_STARTS(n, lanes); i < i##_end; \
+                                 i += (lanes))
+/* The tighter bound shows GCC that no vector of a whole tile is partial. */
+#define END_OF_STARTS(n, lanes) \
+    (__builtin_constant_p(n) && (n) % (lanes) == 0 ? (n) - (lanes) + 1 : (n))
 #endif
 
 INLINE vec splat(real x) { return x - (vec){0}; }
