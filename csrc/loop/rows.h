@@ -93,13 +93,14 @@ INLINE bool update_short_rows(rule_loop loop, const prepared *step, const storag
     int most = width > TILE / 2 ? GROUP_OF_LONG_ROWS : GROUP;
     for (int64_t first = s->begin; first < s->end; first += most) {
         int count = (int)smaller(most, s->end - first), n = (int)width;
-        int64_t last = s->rows ? smaller(first + count + AHEAD, s->rows->count) : 0;
-        for (int64_t i = first + AHEAD; i < last; i++) prefetch_row(p, f, s->rows, i, width, 0, n);
         row rows[GROUP];
         tile values[GROUP];
         for (int j = 0; j < count; j++)
             rows[j] = read_row(step, f, s, first + j, width, &values[j]);
         for (int j = 0; j < count; j++) {
+            int64_t later = first + j + AHEAD;
+            if (s->rows && later < s->rows->count) prefetch_row(p, f, s->rows, later, width, 0, n);
+            if (!s->rows) prefetch_later(p, f, rows[j].run.at, n);
             ASSUME(rows[j].run.gradient.values);
             held |= update_tile(loop, step, f, operands_of_row(p, f, &rows[j]), rows[j].run, 0, n);
         }

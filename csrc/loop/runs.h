@@ -123,7 +123,8 @@ INLINE void prefetch_later(const fastopt_param *p, const storage *f, int64_t now
     prefetch_elements(p->weights, f->weights, at, n);
     prefetch_elements(p->grad, f->grad, at, n);
     if (f->has_low_bits) prefetch_elements(p->low_bits, FASTOPT_BFLOAT16, at, n);
-    EACH_STATE (s, f->shape) prefetch_elements(p->state[s], f->state[s], at, n);
+    EACH_STATE (s, f->shape)
+        if (!is_per_row(f->shape, s)) prefetch_elements(p->state[s], f->state[s], at, n);
     if (p->ema) prefetch_elements(p->ema, WIDE, at, n);
 }
 
