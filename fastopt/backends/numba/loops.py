@@ -10,7 +10,7 @@ from fastopt.rules import Rule
 
 from .compiler import kernel
 from .element import NO_TOTALS, SHARED, Element, average, condition, element_of, needs_conditioning
-from .native import add_in_any_order, disguised, inlined, pointer
+from .native import add_in_any_order, disguised, inlined, pointer, use_widest_vectors
 from .primitives import head, like, record, select
 from .records import CONSTANTS_AT, FRAME, JOB, ROW_STATE_AT, SPAN, STAGES, STATE, STREAM
 
@@ -59,6 +59,7 @@ def rule_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> int:
     row_slots, in_scratch = element.row_slots, windowed or rule.is_factored
 
     def loop(frame: int, weights_at: int, grads_at: int, n: int) -> int:
+        use_widest_vectors()
         x, k = record(frame, FRAME), head(pointer(frame + CONSTANTS_AT, real), count)
         weights, grads = pointer(weights_at, real), pointer(grads_at, real)
         s0, s1 = _state_values(frame, 0, real), _state_values(frame, 1, real)
@@ -112,6 +113,7 @@ def preparation(element: Element, real: np.dtype) -> int:
     prepare_constants = element.prepare
 
     def prepare(frame: int, span: int, job_at: int, totals_at: int) -> int:
+        use_widest_vectors()
         x, p, job = record(frame, FRAME), record(span, SPAN), record(job_at, JOB)
         r, k = record(p.rule, RULE), pointer(frame + CONSTANTS_AT, real)
         stages = record(x.stages, STAGES)
@@ -129,6 +131,7 @@ def clock_advance(element: Element) -> int:
     advance_clock = element.advance
 
     def advance(span: int) -> int:
+        use_widest_vectors()
         p = record(span, SPAN)
         advance_clock(record(p.rule, RULE), record(p.clock, CLOCK))
         return 0
@@ -144,6 +147,7 @@ def measuring_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> in
     has0, has1, has2, has3 = (bool(element.element_slots >> i & 1) for i in range(MAX_STATES))
 
     def sum_elements(frame: int, weights_at: int, grads_at: int, n: int) -> int:
+        use_widest_vectors()
         x, k = record(frame, FRAME), head(pointer(frame + CONSTANTS_AT, real), count)
         weights, grads = pointer(weights_at, real), pointer(grads_at, real)
         s0, s1 = _state_values(frame, 0, real), _state_values(frame, 1, real)
@@ -169,6 +173,7 @@ def measuring_loop(rule: Rule, real: np.dtype, conditioning: Conditioning) -> in
 
 def conditioner(real: np.dtype) -> int:
     def condition_all(frame: int, out_at: int, grads_at: int, weights_at: int, n: int) -> int:
+        use_widest_vectors()
         k = head(pointer(frame + CONSTANTS_AT, real), SHARED)
         out, grads = pointer(out_at, real), pointer(grads_at, real)
         weights = pointer(weights_at, real)
@@ -181,6 +186,7 @@ def conditioner(real: np.dtype) -> int:
 
 def averaging(real: np.dtype) -> int:
     def average_all(frame: int, averages_at: int, weights_at: int, n: int) -> int:
+        use_widest_vectors()
         averages, weights = pointer(averages_at, real), pointer(weights_at, real)
         x = record(frame, FRAME)
         rate, noise = like(weights[0], x.ema_rate), like(weights[0], x.ema_noise)
@@ -193,6 +199,7 @@ def averaging(real: np.dtype) -> int:
 
 def addition(real: np.dtype) -> int:
     def add(sums_at: int, terms_at: int, n: int, is_first: int, weight_at: int) -> int:
+        use_widest_vectors()
         sums, terms = pointer(sums_at, real), pointer(terms_at, real)
         weight = like(terms[0], pointer(weight_at, np.float64)[0])
         for i in range(n):
@@ -208,6 +215,7 @@ def square_sum(real: np.dtype) -> int:
     is_float64 = real.itemsize == 8
 
     def squares(cell_at: int, values_at: int, n: int) -> int:
+        use_widest_vectors()
         cell, values = pointer(cell_at, np.float64), pointer(values_at, real)
         factor, total = cell[0], 0.0
         for i in range(n):

@@ -72,6 +72,15 @@ def disguised(x: float, zero: int) -> Any:
     loaded, LLVM otherwise picks a masked store, which AMD's AVX2 takes twenty cycles for."""
 
 
+@_instruction(lambda: types.none)
+def use_widest_vectors(builder: Any) -> None:
+    """In the kernel that calls this. On Intel's AVX-512, LLVM would otherwise use half the width."""
+    attributes = builder.function.attributes
+    if "alwaysinline" not in attributes:
+        attributes.add("noinline")  # or the choice of its wrapper would count
+    set.add(attributes, '"prefer-vector-width"="512"')  # which llvmlite has no name for
+
+
 @_instruction(lambda address, a, b=0, c=0, d=0, e=0, f=0: types.int64)
 def call(builder: Any, address: Any, *arguments: Any) -> Any:
     function = ir.FunctionType(WORD, [WORD] * len(arguments))

@@ -14,9 +14,11 @@ from fastopt.formats.dtypes import BLOCK, INT8_CODES
 from . import formats
 from .compiler import kernel
 from .formats import HALVES, NOT_A_HALF, block_noise, block_scale, even_noise, peak_bits
-from .native import inlined, pointer
+from .native import inlined, pointer, use_widest_vectors
 from .primitives import f32, i32, maximum, record
 from .records import STREAM
+
+_NOISE = np.array([block_noise(0, i) for i in range(BLOCK)], np.int32)  # saves a multiplication
 
 
 def decoder(dtype: np.dtype, real: np.dtype, has_low_bits: bool = False) -> int:
@@ -26,6 +28,7 @@ def decoder(dtype: np.dtype, real: np.dtype, has_low_bits: bool = False) -> int:
     widen, _, _, _, join = HALVES.get(dtype, NOT_A_HALF)
 
     def decode(stream: int, at: int, n: int) -> int:
+        use_widest_vectors()
         s = record(stream, STREAM)
         codes, low = pointer(s.data + size * at, stored), pointer(s.side + 2 * at, np.int16)
         values = pointer(s.tile, real)
@@ -47,6 +50,7 @@ def encoder(dtype: np.dtype, real: np.dtype, noise: Any = None, has_low_bits: bo
     _, narrow, rounded, split, _ = HALVES.get(dtype, NOT_A_HALF)
 
     def encode(stream: int, at: int, n: int) -> int:
+        use_widest_vectors()
         s = record(stream, STREAM)
         codes, low = pointer(s.data + size * at, stored), pointer(s.side + 2 * at, np.int16)
         values, phase = pointer(s.values, real), even_noise(s.phase, at)
@@ -67,6 +71,7 @@ def _by_blocks(visit: Callable[[Any, int, int, int], None], *variant: Any) -> in
     """A stage that calls `visit(stream, at, place in the tile, count)` for each block of int8."""
 
     def blocks(stream: int, at: int, n: int) -> int:
+        use_widest_vectors()
         s, whole = record(stream, STREAM), n & -BLOCK
         for start in range(0, whole, BLOCK):
             visit(s, at + start, start, BLOCK)  # a constant count unrolls
@@ -83,6 +88,7 @@ def _int8_stages(real: np.dtype, signed: bool) -> tuple[int, int]:
 
     @inlined
     def decode(s: Any, at: int, start: int, count: int) -> None:
+        use_widest_vectors()
         codes, values = pointer(s.data + at, np.uint8), pointer(s.tile + size * start, real)
         scale = pointer(s.side, np.float32)[at // BLOCK]
         for i in range(count):
@@ -90,13 +96,14 @@ def _int8_stages(real: np.dtype, signed: bool) -> tuple[int, int]:
 
     @inlined
     def encode(s: Any, at: int, start: int, count: int) -> None:
+        use_widest_vectors()
         codes, values = pointer(s.data + at, np.uint8), pointer(s.values + size * start, real)
         peak, phase = i32(0), even_noise(s.phase, at)
         for i in range(count):
             peak = maximum(peak, peak_bits(f32(values[i]), signed))
         scale = pointer(s.side, np.float32)[at // BLOCK] = block_scale(peak, signed)
         for i in range(count):
-            codes[i] = formats.encode_int8(f32(values[i]), scale, signed, block_noise(phase, i))
+            codes[i] = formats.encode_int8(f32(values[i]), scale, signed, i32(phase + _NOISE[i]))
 
     variant = real, "signed" if signed else "unsigned"
     return _by_blocks(decode, *variant), _by_blocks(encode, *variant)
