@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,13 @@ def _numpy_dtype(dtype: Any) -> np.dtype | None:
     return BFLOAT16 if name == "bfloat16" else np.dtype(name) if hasattr(np, name) else None
 
 
+@lru_cache(4096)
+def _in_bytes(shape: Any, strides: Any, itemsize: int) -> tuple[tuple[int, ...], int]:
+    """The strides, and the bytes from the first element to the end of the last."""
+    reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return tuple(x * itemsize for x in strides), reach * itemsize
+
+
 def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
     """Not through `tensor.numpy()`, after which torch refuses to resize the tensor's storage."""
     if tensor.is_nested:
@@ -46,18 +53,32 @@ def _from_torch(tensor: Any, torch: Any, label: str) -> Array:
         raise TypeError(f"{label} is {tensor.dtype} on {tensor.device}, which fastopt cannot read")
     if tensor.is_neg() or tensor.is_conj():
         raise TypeError(f"{label} is a lazily negated or conjugated view: resolve that first")
-    storage, strides = tensor.untyped_storage(), [x * dtype.itemsize for x in tensor.stride()]
-    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, strides, strict=True))
-    if tensor.numel() and storage.nbytes() <= tensor.storage_offset() * dtype.itemsize + reach:
+    storage, shape = tensor.untyped_storage(), tensor.shape
+    strides, reach = _in_bytes(shape, tensor.stride(), dtype.itemsize)
+    if all(shape) and storage.nbytes() < tensor.storage_offset() * dtype.itemsize + reach:
         raise ValueError(f"the storage of {label} has been freed or shrunk")
-    return array_at(tensor.data_ptr(), tensor.shape, strides, dtype, owner=storage)
+    return array_at(tensor.data_ptr(), shape, strides, dtype, owner=storage)
+
+
+def as_view(item: Any) -> Any:
+    """A view of another library's array. Anything else comes back as it is, for validation."""
+    try:
+        view = view_of(item, "an array")
+    except (TypeError, ValueError):
+        return item
+    return item if view is None else view
+
+
+def is_tensor(item: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.Tensor)
 
 
 def mark_written(sources: Iterable[Any]) -> None:
     """Tell autograd, so that a graph that saved the old values refuses to run backward."""
     if torch := sys.modules.get("torch"):
-        is_tensor = partial(type.__instancecheck__, torch.Tensor)  # faster than isinstance
-        torch.autograd.graph.increment_version(filter(is_tensor, sources))
+        only_tensors = partial(type.__instancecheck__, torch.Tensor)  # faster than `is_tensor`
+        torch.autograd.graph.increment_version(filter(only_tensors, sources))
 
 
 @contextmanager
@@ -78,9 +99,8 @@ def view_of(source: Any, label: str) -> Array | None:
         if isinstance(source, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise TypeError(f"{label} is a masked array: fill it first")
         return np.asarray(source)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(source, torch.Tensor):
-        return _from_torch(source, torch, label)
+    if is_tensor(source):
+        return _from_torch(source, sys.modules["torch"], label)
     if hasattr(source, "footprint") or hasattr(source, "__cuda_array_interface__"):
         return _on_device(source, label)
     if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in dlpack.ON_GPU:

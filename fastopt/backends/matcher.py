@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fastopt.arrays import views
+
 WRITTEN, OPTIONAL, ANY_LENGTH = 1, 2, 4  # as in csrc/python/arrays.h
 
 
@@ -38,6 +40,8 @@ class Matcher:
         for at, (item, (form, slot, flags)) in enumerate(
             zip(chain(*lists), self._entries, strict=False)
         ):
+            if type(item) is not np.ndarray and views.is_tensor(item):
+                item = views.as_view(item)
             if item is None and flags & OPTIONAL:
                 extent = 0, 0
             elif type(item) is np.ndarray and _form(item, flags) == form:

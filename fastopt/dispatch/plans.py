@@ -21,13 +21,8 @@ Call = tuple[list[Any], ...]
 
 def viewed(item: Any) -> Any:
     """NumPy's view of another library's array, which a plan's fast check can then judge."""
-    if item is None or type(item) is np.ndarray or is_source(item):
-        return item
-    try:
-        view = views.view_of(item, "an array")
-    except (TypeError, ValueError):  # validation reports it, under the parameter's name
-        view = None
-    return item if view is None else view
+    is_plain = item is None or type(item) is np.ndarray or is_source(item)
+    return item if is_plain else views.as_view(item)
 
 
 def pattern_of(call: Call, extras: Extras) -> Hashable:
