@@ -55,8 +55,7 @@ INLINE float block_scale(float peak, bool is_signed) {
 INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale, bool is_signed,
                          uint32_t phase, int64_t at) {
     u32v base = (u32v){0} + bits_of(scale), nudge[16 / FLOAT_LANES];
-    /* Packing is signed, and saturates, which raises small unsigned values to the scale. */
-    u32v origin = is_signed ? base : base + (128 << CODE_SHIFT);
+    u32v origin = is_signed ? base : base + (128 << CODE_SHIFT); /* packing is signed */
     for (int part = 0; part < 16 / FLOAT_LANES; part++)
         nudge[part] = (even_noise(phase, at + part * FLOAT_LANES) >> (32 - CODE_SHIFT)) - origin;
     EACH_VECTOR (start, n, 4 * FLOAT_LANES) {
@@ -64,8 +63,8 @@ INLINE void encode_block(uint8_t *codes, const float *values, int n, float scale
         EACH_VECTOR (j, 4, 1) {
             int i = start + j * FLOAT_LANES;
             bits[j] = i < n ? (i32v)load_f32(values + i, n - i) : (i32v){0};
-            u32v lifted =
-                is_signed ? (u32v)((f32v)((u32v)bits[j] & ~F32_SIGN) + scale) : (u32v)bits[j];
+            u32v lifted = is_signed ? (u32v)((f32v)((u32v)bits[j] & ~F32_SIGN) + scale)
+                                    : (u32v)maximum_i32(bits[j], (i32v)base);
             code[j] = (i32v)(lifted + nudge[j % (16 / FLOAT_LANES)]) >> CODE_SHIFT;
         }
         u32v top_bits = (is_signed ? pack_bytes(bits) : ~(u32v){0}) & 0x80808080;

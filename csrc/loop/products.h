@@ -1,11 +1,17 @@
-/* The arithmetic of outer products. Each element sums its samples in order, with no fused
- * multiply-add, so it has the same bits on every instruction set and in every rectangle. */
+/* The arithmetic of outer products. Each element sums its samples in order, so it has the same
+ * bits on every instruction set and in every rectangle. */
 #pragma once
 
 #include "../formats/tiles.h"
 
 /* A block of this many rows and columns stays in registers. */
-enum { BLOCK_ROWS = 4, STRIP = 2 * LANES };
+enum { BLOCK_ROWS = VECTOR_BYTES == 64 ? 8 : 4, STRIP = 2 * LANES };
+
+/* Not fused in float64, which processors that lack the instruction would take too long to imitate.
+ */
+INLINE vec add_product(vec sum, real left, vec right) {
+    return BY_REAL(fused_multiply_add(splat(left), right, sum), sum + left * right);
+}
 
 /* Packed, `grad` comes in strips of columns, each with its samples one after another, and zeros
  * past the last column. */
@@ -41,8 +47,8 @@ INLINE void multiply_block(real *out, int64_t width, const real *left, const rea
     for (int64_t b = 0; b < batch; b++, strip += STRIP, left += PACKED_ROWS) {
         vec low = load_real(strip, LANES), high = load_real(strip + LANES, LANES);
         EACH_VECTOR (i, rows, 1) {
-            sums[i][0] += left[i] * low;
-            sums[i][1] += left[i] * high;
+            sums[i][0] = add_product(sums[i][0], left[i], low);
+            sums[i][1] = add_product(sums[i][1], left[i], high);
         }
     }
     EACH_VECTOR (i, rows, 1) {

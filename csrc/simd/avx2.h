@@ -32,6 +32,8 @@ INLINE int32_t largest_lane(i32v x) {
     return _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32(two, 0xB1)));
 }
 
+INLINE f32v fused_multiply_add(f32v a, f32v b, f32v c) { return _mm256_fmadd_ps(a, b, c); }
+
 INLINE vec add_square(vec sum, vec x) {
     return BY_REAL(_mm256_fmadd_ps, _mm256_fmadd_pd)(x, x, sum);
 }

@@ -10,6 +10,8 @@ INLINE vec minimum(vec a, vec b) { return BY_REAL(_mm512_min_ps, _mm512_min_pd)(
 INLINE i32v maximum_i32(i32v a, i32v b) { return (i32v)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE int32_t largest_lane(i32v x) { return _mm512_reduce_max_epi32((__m512i)x); }
 
+INLINE f32v fused_multiply_add(f32v a, f32v b, f32v c) { return _mm512_fmadd_ps(a, b, c); }
+
 INLINE vec add_square(vec sum, vec x) {
     return BY_REAL(_mm512_fmadd_ps, _mm512_fmadd_pd)(x, x, sum);
 }

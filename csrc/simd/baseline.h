@@ -34,6 +34,34 @@ INLINE bool all_below(vec x, real limit) { return !any_top_bit(~(bitvec)(x < lim
 /* May be fused, so nothing that is stored may come from it. */
 INLINE vec add_square(vec sum, vec x) { return sum + x * x; }
 
+/* A sum with an odd last bit if it is inexact. Rounding that to float32 is like rounding only once
+ * (Boldo and Melquiond, 2008). */
+NOINLINE double sum_rounded_to_odd(double a, double b) {
+    double sum = a + b, taken = sum - a, error = (a - (sum - taken)) + (b - taken);
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    return bits & 1 || error == 0 ? sum : nextafter(sum, error * HUGE_VAL);
+}
+
+/* a * b + c, rounded once. The product is exact in float64, so rounding the sum twice can go wrong
+ * only if it falls halfway between two floats. */
+INLINE f32v fused_multiply_add(f32v a, f32v b, f32v c) {
+    typedef VECTOR(double, 2 * VECTOR_BYTES) doubles;
+    doubles product = __builtin_convertvector(a, doubles) * __builtin_convertvector(b, doubles);
+    doubles sum = product + __builtin_convertvector(c, doubles);
+    u32v words[2];
+    memcpy(words, &sum, sizeof sum);
+    u32v low_words = {words[0][0], words[0][2], words[1][0], words[1][2]};
+    i32v is_halfway = low_words << 3 == 1u << 31;
+    f32v result = __builtin_convertvector(sum, f32v);
+    uint64_t any[2];
+    memcpy(any, &is_halfway, sizeof any);
+    if (UNLIKELY(any[0] | any[1]))
+        for (int i = 0; i < FLOAT_LANES; i++)
+            result[i] = (float)sum_rounded_to_odd((double)a[i] * b[i], c[i]);
+    return result;
+}
+
 INLINE u32v to_high_halves(u16v x) { return __builtin_convertvector(x, u32v) << 16; }
 INLINE i32v widen_i16(u16v x) { return (i32v)to_high_halves(x) >> 16; }
 INLINE u32v widen_u8(u8v x) { return __builtin_convertvector(x, u32v); }

@@ -19,6 +19,10 @@ INLINE bool any_top_bit(bitvec x) { return vmaxvq_u32((uint32x4_t)(x >> (REAL_BI
 INLINE bool all_below(vec x, real limit) { return vminvq_u32((uint32x4_t)(x < limit)) != 0; }
 INLINE vec add_square(vec sum, vec x) { return sum + x * x; }
 
+INLINE f32v fused_multiply_add(f32v a, f32v b, f32v c) {
+    return (f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
 INLINE u32v to_high_halves(u16v x) { return (u32v)vshll_n_u16((uint16x4_t)x, 16); }
 INLINE i32v widen_i16(u16v x) { return (i32v)vmovl_s16((int16x4_t)x); }
 INLINE u16v high_halves(u32v x) { return (u16v)vshrn_n_u32((uint32x4_t)x, 16); }

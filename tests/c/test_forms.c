@@ -15,11 +15,11 @@ static void *draw_values(recipe r, int64_t rows, int64_t width) {
 static void multiply_in_order(const fastopt_product *x) {
     for (int64_t i = 0; i < x->rows; i++)
         for (int64_t j = 0; j < x->columns; j++) {
-#define SUM(type)                                                \
-    type sum = 0;                                                \
-    for (int64_t b = 0; b < x->batch; b++)                       \
-        sum += ((const type *)x->left)[b * x->left_stride + i] * \
-               ((const type *)x->right)[b * x->stride + j];      \
+#define SUM(type)                                                                    \
+    type sum = 0;                                                                    \
+    for (int64_t b = 0; b < x->batch; b++)                                           \
+        sum = (type)(sum + (double)((const type *)x->left)[b * x->left_stride + i] * \
+                               ((const type *)x->right)[b * x->stride + j]);         \
     ((type *)x->out)[i * x->stride + j] = sum;
             if (x->dtype == FASTOPT_FLOAT64) {
                 SUM(double)
@@ -67,6 +67,27 @@ TEST(an_outer_product_gives_the_step_of_its_elements) {
             CHECK(hash_step(plain, options) == hash);
         }
         release_buffers();
+    }
+}
+
+/* The sums lie 2^-57 above one tie and 2^-70 below another, which float64 alone would lose. */
+TEST(an_outer_product_rounds_each_term_once) {
+    ON_EVERY_ISA {
+        float left[] = {1, 1, 0x1.002p-24f, 0x1.000002p-24f}, weights[4] = {0};
+        float right[] = {1, 0x1.000002p0f, 1 - 0x1p-11f + 0x1p-22f, 1 - 0x1p-23f};
+        fastopt_rule rule = fastopt_default_rule(FASTOPT_SGD);
+        rule.lr = 1;
+        fastopt_clock clock = {0};
+        fastopt_param p = {.rule = &rule,
+                           .size = 4,
+                           .weights = weights,
+                           .grad = right,
+                           .left = left,
+                           .row_count = 2,
+                           .row_width = 2,
+                           .clock = &clock};
+        CHECK(fastopt_step(&p, 1, NULL, NULL) == FASTOPT_OK);
+        CHECK(weights[0] == -0x1.000002p0f && weights[3] == -0x1.000002p0f);
     }
 }
 

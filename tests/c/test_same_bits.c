@@ -75,6 +75,28 @@ TEST(extreme_values_give_the_same_bits) {
     }
 }
 
+/* The baseline guards each vector, where the others check a whole tile of Adam's at once. */
+TEST(one_bad_value_in_a_whole_tile_gives_the_same_bits) {
+    static const uint16_t top_bits[] = {0x7FC0, 0xFFC0, 0x7F80, 0xFF80, 0x7F00, 0xDF80, 0x5E00};
+    for (int i = 0; i < PLAIN_FORMATS * LENGTH(top_bits) * 4; i++) {
+        recipe r = {FASTOPT_ADAMW, i / 4 % PLAIN_FORMATS,  i & 1 ? AVERAGE : 0,
+                    .rows = 3,     .width = FASTOPT_BLOCK, .seed = (uint64_t)i};
+        describe_recipe(r);
+        uint64_t first = 0;
+        ON_EVERY_ISA {
+            fastopt_param p = make_param(r);
+            uint16_t *halves = i & 2 ? p.grad : p.weights;
+            size_t element = (size_t)i * 37 % (size_t)p.size;
+            halves[(element + 1) * dtype_bytes(p.grad_dtype) / 2 - 1] =
+                top_bits[i / 4 / PLAIN_FORMATS];
+            uint64_t hash = hash_step(&p, 1, NULL);
+            if (!first) first = hash;
+            CHECK(hash == first);
+            release_buffers();
+        }
+    }
+}
+
 /* Bias corrections take powers, which a system's maths library may round in its own way. */
 TEST(long_runs_give_the_same_bits) {
     for (int rule = 0; rule < RULES; rule++)
