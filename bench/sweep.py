@@ -8,7 +8,7 @@ instruction set, and FASTOPT_BACKEND=numba the other backend. `bench.ranks` time
 
 The floor here is the float32 AdamW floor loop on as many weights, scaled by the bytes that the step
 must move. Muon is bound by arithmetic, so its floor is the textbook iteration's matrix products in
-NumPy, and nothing else. The floor takes turns with each entry, so that drift hits both.
+the same library. The floor takes turns with each entry, so that drift hits both.
 """
 
 import ctypes
@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+import torch
 
 import fastopt
 from fastopt import backends, rules
@@ -122,8 +123,6 @@ def _through(interface: str, work: Work) -> Callable[[], Any]:
         states = [work.rule.init(array) for array in weights]
         return lambda: fastopt.update(work.rule, weights, grads, states, step=9)
     if interface == "torch":
-        import torch
-
         params = [torch.from_numpy(array) for array in weights]
         for param, grad in zip(params, grads, strict=True):
             param.grad = torch.from_numpy(grad)
@@ -170,7 +169,7 @@ def interfaces() -> Entries:
         yield Entry(f"{model}, from C", work, _from_c(work, steps), steps)
 
 
-def _products(matrices: list[np.ndarray]) -> None:
+def _products(matrices: list[Any]) -> None:
     for x in matrices * rules.Muon().ns_steps:
         gram = x @ x.T
         gram @ gram @ x
@@ -179,10 +178,13 @@ def _products(matrices: list[np.ndarray]) -> None:
 def muon() -> Entries:
     for shapes in ([SMALL], [(2_003, 499)], [(701, 701)], [(45, 37)] * 99):
         work = Work(rules.Muon(), shapes)
-        least = partial(_products, [random_array(sorted(x), 1) / 1000 for x in shapes])
-        title = f"{len(shapes)} of {shapes[0]}"
-        for name in ("Optimizer", "update", "torch"):
+        matrices = [random_array(sorted(x), 1) / 1000 for x in shapes]
+        least, title = partial(_products, matrices), f"{len(shapes)} of {shapes[0]}"
+        for name in ("Optimizer", "update"):
             yield Entry(f"{title}, {name}", work, _through(name, work), own_floor=least)
+        # After NumPy's products its threads spin, and would take a core from torch's.
+        in_torch = partial(_products, list(map(torch.from_numpy, matrices)))
+        yield Entry(f"{title}, torch", work, _through("torch", work), own_floor=in_torch)
         for name in ("bfloat16", "compact"):
             narrow = Work(work.rule, shapes, *FORMATS[name])
             yield Entry(f"{title}, {name}", narrow, ours(narrow).step, own_floor=least)

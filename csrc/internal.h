@@ -128,6 +128,7 @@ typedef struct {
     double max_value;
     uint64_t seed;
     bool zero_grads;
+    bool prefetches; /* the step's arrays are unlikely to be in a core's own cache */
 } step_extras;
 
 /* sum * 2^exponent: squares of float64 gradients outgrow a double. */

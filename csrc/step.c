@@ -192,13 +192,22 @@ static void advance_clocks(const call *call) {
     if (call->options->steps_taken) ++*call->options->steps_taken;
 }
 
+/* On data that is in a core's own cache, prefetching only costs time. */
+static bool exceeds_cache(const call *call) {
+    int64_t room = 1 << 19; /* elements */
+    for (int64_t i = 0; i < call->count && room > 0; i++)
+        if (call->params[i].grad) room -= call->params[i].size;
+    return room <= 0;
+}
+
 /* Not inlined, so that no arithmetic moves outside the kernels' float mode. */
 NOINLINE fastopt_status take_step(const call *call, float_mode host, fastopt_result *result) {
     const fastopt_options *o = call->options;
-    step_context step = {.call = call,
-                         .host = host,
-                         .extras = {1, o->max_grad_value, o->seed, o->zero_grads},
-                         .result = result};
+    step_context step = {
+        .call = call,
+        .host = host,
+        .extras = {1, o->max_grad_value, o->seed, o->zero_grads, exceeds_cache(call)},
+        .result = result};
     if (!norm_pass(&step)) return step.status;
     if (call->reductions & TENSOR_NORMS)
         run_in_waves(&step);

@@ -162,6 +162,7 @@ INLINE prepared prepare(const fastopt_param *p, const storage *f, const step_ext
         .noise =
             is_wide(f) ? (noise_phases){0} : phases_at(extras->seed, p, step, f->shape.state_count),
         .earlier_steps = cache->needs.earlier_steps,
+        .prefetches = extras->prefetches,
         .extras = {.param = p->ema || p->copy || zeroes ? p : NULL,
                    .ema_rate = (real)(1 - rule->ema_decay),
                    .ema_dither = (real)ema_noise * EPSILON,

@@ -100,7 +100,7 @@ INLINE bool update_short_rows(rule_loop loop, const prepared *step, const storag
         for (int j = 0; j < count; j++) {
             int64_t later = first + j + AHEAD;
             if (s->rows && later < s->rows->count) prefetch_row(p, f, s->rows, later, width, 0, n);
-            if (!s->rows) prefetch_later(p, f, rows[j].run.at, n);
+            if (!s->rows && step->prefetches) prefetch_later(p, f, rows[j].run.at, n);
             ASSUME(rows[j].run.gradient.values);
             held |= update_tile(loop, step, f, operands_of_row(p, f, &rows[j]), rows[j].run, 0, n);
         }

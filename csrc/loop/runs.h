@@ -31,6 +31,7 @@ typedef struct {
     step_constants k;
     noise_phases noise;
     int32_t earlier_steps; /* in a WINDOW_SUM */
+    bool prefetches;
     tile_extras extras;
 } prepared;
 
@@ -174,10 +175,8 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, 
     return held;
 }
 
-/* Smaller arrays may be in a core's own cache, where prefetching only costs time. */
 INLINE operands dense_operands(const prepared *step, const storage *f) {
-    enum { LARGE = 1 << 19 };
-    return (operands){.prefetches = step->param->size >= LARGE && is_wide(f)};
+    return (operands){.prefetches = step->prefetches && is_wide(f)};
 }
 
 /* Dense elements in any storage. */
