@@ -118,6 +118,10 @@ INLINE bool update_rows(rule_loop loop, const prepared *step, const storage *f, 
         operands x = operands_of_row(p, f, &r);
         for (int64_t column = 0; column < width; column += TILE) {
             int n = (int)smaller(TILE, width - column);
+            if (!s->rows && step->prefetches) {
+                prefetch_elements(p->grad, f->grad, r.run.at + width + column, n);
+                prefetch_later(p, f, r.run.at + column, n);
+            }
             if (s->rows && i + ahead < s->rows->count)
                 prefetch_row(p, f, s->rows, i + ahead, width, column, n);
             held |= update_tile(loop, step, f, x, r.run, column, n);
