@@ -57,6 +57,7 @@ bench: $(VENV)/installed-test $(PEERS)/ready
 	$(BIN)/python -m bench.owned_state
 	$(BIN)/python -m bench.rules
 	$(BIN)/python -m bench.layouts
+	$(BIN)/python -m bench.limits
 
 gpu: $(VENV)/installed-gpu
 	$(BIN)/pytest -m gpu

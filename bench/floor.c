@@ -81,3 +81,14 @@ static void share_rows(void *job, int32_t index) {
 }
 
 void floor_rows(scattered *x) { fastopt_pool_run(pool(), share_rows, x, x->threads); }
+
+/* One exact square root and one division for each of `count` elements, which is the least that
+ * Adam's arithmetic can take. */
+void floor_roots(int64_t count) {
+    static float values[1024], results[1024];
+    for (int i = 0; i < 1024; i++) values[i] = 1.1f + (float)i;
+    for (; count > 0; count -= 1024) {
+        for (int i = 0; i < 1024; i++) results[i] = values[i] / __builtin_sqrtf(values[i]);
+        __asm__ volatile("" : : "r"(values), "r"(results) : "memory");
+    }
+}

@@ -36,8 +36,8 @@ def compiled(source: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/{source}.so"
         sources = [Path(__file__).with_name(source), include.with_name("lib") / "libfastopt.a"]
-        flags = ["-O3", "-march=native", "-shared", "-fPIC", "-pthread", f"-I{include}"]
-        subprocess.run(["cc", *flags, *sources, "-lm", "-o", library], check=True)
+        flags = ["-O3", "-march=native", "-fno-math-errno", "-shared", "-fPIC", "-pthread"]
+        subprocess.run(["cc", *flags, f"-I{include}", *sources, "-lm", "-o", library], check=True)
         return ctypes.CDLL(library)
 
 

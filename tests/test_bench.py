@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 PROGRAM = """
-from bench import backward, cases, cores, layouts, offload, owned_state, sweep, torch_loop
+from bench import backward, cases, cores, layouts, limits, offload, owned_state, sweep, torch_loop
 
 contender = cases.CASES[0].ours()
 before = contender.first_weights().copy()

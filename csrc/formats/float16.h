@@ -23,9 +23,12 @@ INLINE f32v signed_like(f32v x, f32v magnitude) {
     return (f32v)choose_u32(is_finite_f32(x), (u32v)magnitude | ((u32v)x & F32_SIGN), (u32v)x);
 }
 
-/* Sets the top bit of lanes outside float16's normal range. Within it, a float16 is a float32 less
- * its last DROPPED_BITS, which makes each conversion below a few integer operations. */
+/* In its normal range a float16 is a float32 less this many bits. So where no lane is unusual, each
+ * conversion below has a shortcut in integers, which gives the same bits. */
 enum { DROPPED_BITS = 13 };
+
+/* Sets the top bit of lanes outside that range. The smallest normal number counts as outside, since
+ * low bits can take it below. */
 INLINE u32v is_unusual(f32v x) {
     uint32_t above_smallest = (113 << 23) + 1, largest = 0x477FE000;
     u32v magnitude = (u32v)x & ~F32_SIGN;

@@ -1,5 +1,6 @@
 /* Formats add to rules: one general loop decodes any storage and calls any rule. The hottest
- * pairings also get that same loop compiled with their storage and rule as constants. */
+ * pairings are also compiled with their storage and rule as constants. Read the condition in
+ * unguarded.h before adding a rule to the tile loops. */
 #pragma once
 
 #include "unguarded.h"

@@ -7,8 +7,8 @@
 /* A block of this many rows and columns stays in registers. */
 enum { BLOCK_ROWS = VECTOR_BYTES == 64 ? 8 : 4, STRIP = 2 * LANES };
 
-/* Not fused in float64, which processors that lack the instruction would take too long to imitate.
- */
+/* sum + left * right. It is fused only in float32, where processors that lack the instruction can
+ * imitate it. */
 INLINE vec add_product(vec sum, real left, vec right) {
     return BY_REAL(fused_multiply_add(splat(left), right, sum), sum + left * right);
 }

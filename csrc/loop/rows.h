@@ -52,7 +52,8 @@ INLINE void prefetch_line(const void *at, bool to_write) {
     to_write ? __builtin_prefetch(at, 1) : __builtin_prefetch(at, 0);
 }
 
-INLINE void prefetch(const void *array, int dtype, int64_t at, int n, bool to_write) {
+/* Unlike prefetch_elements, this covers every line of a run that starts anywhere. */
+INLINE void prefetch_run(const void *array, int dtype, int64_t at, int n, bool to_write) {
     const char *start = element_at(array, dtype, at);
     /* A masked access waits for the lines of the whole vector. */
     int64_t bytes = divide_up(n, LANES) * LANES * (int64_t)dtype_size(dtype);
@@ -67,17 +68,18 @@ INLINE void prefetch_row(const fastopt_param *p, const storage *f, const distinc
     enum { CACHED_VALUES = 1 << 19 };
     int32_t position = rows->first[i];
     int64_t index = row_at(p, position), at = index * width + column;
-    prefetch(p->weights, f->weights, at, n, true);
+    prefetch_run(p->weights, f->weights, at, n, true);
     bool has_many_values = !rows->bag && p->row_count * width > CACHED_VALUES;
-    if (p->mask || has_many_values) prefetch(p->grad, f->grad, position * width + column, n, false);
+    if (p->mask || has_many_values)
+        prefetch_run(p->grad, f->grad, position * width + column, n, false);
     if (has_many_values)
-        prefetch(p->grad, f->grad, rows->next[position] * width + column, n, false);
-    if (f->has_low_bits) prefetch(p->low_bits, f->weights, at, n, true);
+        prefetch_run(p->grad, f->grad, rows->next[position] * width + column, n, false);
+    if (f->has_low_bits) prefetch_run(p->low_bits, f->weights, at, n, true);
     EACH_STATE (s, f->shape) {
         if (is_per_row(f->shape, s))
             prefetch_line((real *)p->state[s] + index, true);
         else
-            prefetch(p->state[s], f->state[s], at, n, true);
+            prefetch_run(p->state[s], f->state[s], at, n, true);
     }
 }
 

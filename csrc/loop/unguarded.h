@@ -39,8 +39,8 @@ INLINE bool try_unguarded(element_rule rule, const prepared *step, const storage
     const fastopt_param *p = step->param;
     tiles updated;
     vec squares = propose_tile(rule, step, f, at, &updated);
-    /* A peak stands for its block. It can miss a NaN in unsigned state, but that reaches the
-     * weight. */
+    /* A peak stands for its block. In unsigned state it misses a NaN whose sign bit is set, so the
+     * rule must pass such a NaN on to the weight, as Adam's division does. */
     per_block peaks = finish_state(&updated, f, TILE);
     EACH_STATE (s, f->shape)
         if (f->state[s] == FASTOPT_INT8) squares = add_square(squares, splat(peaks.of[s]));

@@ -37,5 +37,5 @@ static adagrad_constants adagrad_prepare(const fastopt_rule *r, fastopt_clock cl
 
 INLINE vec adagrad_step(adagrad_constants k, element *e) {
     vec sum = e->state[0] += e->g2;
-    return e->g * (k.lr / root(sum, k.eps)); /* so a row-wise step divides once for a row */
+    return k.lr * divided(e, e->g, root(sum, k.eps));
 }

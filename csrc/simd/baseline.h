@@ -40,7 +40,8 @@ NOINLINE double sum_rounded_to_odd(double a, double b) {
     double sum = a + b, taken = sum - a, error = (a - (sum - taken)) + (b - taken);
     uint64_t bits;
     memcpy(&bits, &sum, sizeof bits);
-    return bits & 1 || error == 0 ? sum : nextafter(sum, error * HUGE_VAL);
+    bool is_inexact = error < 0 || error > 0; /* NaN, from a sum that is not finite, is neither */
+    return is_inexact && !(bits & 1) ? nextafter(sum, error * HUGE_VAL) : sum;
 }
 
 /* a * b + c, rounded once. The product is exact in float64, so rounding the sum twice can go wrong

@@ -40,7 +40,7 @@ class Matcher:
         for at, (item, (form, slot, flags)) in enumerate(
             zip(chain(*lists), self._entries, strict=False)
         ):
-            if type(item) is not np.ndarray and views.is_tensor(item):
+            if type(item) is not np.ndarray and not flags & ANY_LENGTH and views.is_tensor(item):
                 item = views.as_view(item)
             if item is None and flags & OPTIONAL:
                 extent = 0, 0

@@ -1,4 +1,5 @@
 /* Outer products, masks and bags give the step of the plain gradient that they stand for. */
+#include <math.h>
 #include <string.h>
 
 #include "tensor.h"
@@ -88,6 +89,15 @@ TEST(an_outer_product_rounds_each_term_once) {
                            .clock = &clock};
         CHECK(fastopt_step(&p, 1, NULL, NULL) == FASTOPT_OK);
         CHECK(weights[0] == -0x1.000002p0f && weights[3] == -0x1.000002p0f);
+    }
+}
+
+TEST(an_infinite_product_beside_a_tie_stays_infinite) {
+    ON_EVERY_ISA {
+        float left[] = {1, 1}, right[] = {1, INFINITY, 0x1p-24f, 1};
+        fastopt_param p = {.size = 2, .grad = right, .left = left, .row_count = 2, .row_width = 2};
+        double total;
+        CHECK(fastopt_squared_norm(&p, 1, NULL, &total) == FASTOPT_OK && total > 0);
     }
 }
 

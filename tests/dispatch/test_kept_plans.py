@@ -183,3 +183,17 @@ def test_with_no_glue_an_edit_to_any_kind_of_dict_is_seen():
     assert extension._same_items([group], seen)
     group["lr"] = 0.5
     assert not extension._same_items([group], seen)
+
+
+@pytest.mark.parametrize("form", ["dense", "rows"])
+def test_tensors_are_validated_once_and_give_the_bits_of_arrays(form, validations):
+    results = []
+    for wrap in (torch.from_numpy, np.asarray):
+        weights = normal(SHAPE)
+        opt = fastopt.Adam(wrap(weights))
+        for step in range(3):
+            grad = wrap(normal(SHAPE, seed=step))
+            opt.step(Rows(wrap(np.array([step, 4])), grad[:2]) if form == "rows" else grad)
+        results.append(weights)
+    np.testing.assert_array_equal(*results)
+    assert len(validations) == 2

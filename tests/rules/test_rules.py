@@ -161,3 +161,14 @@ def test_every_variant_matches_the_reference(rule, storage, backend):
 @each("storage", FORMATS)
 def test_every_format_matches_the_reference(rule, storage, backend):
     assert train(rule, storage, (3, 211), backend=backend, check="full").steps_taken == 3
+
+
+@each_backend
+@pytest.mark.parametrize("rowwise", [False, True])
+@pytest.mark.parametrize("kind", [fastopt.Adagrad, fastopt.Adam])
+@pytest.mark.parametrize(("lr", "grad"), [(1e31, 0), (1e31, 1), (1e-30, 1e9)])
+def test_an_extreme_rate_neither_overflows_nor_vanishes(lr, grad, kind, rowwise, backend):
+    weights = np.zeros((2, 3), np.float32)
+    opt = kind(weights, lr=lr, eps=0, rowwise=rowwise, backend=backend, check="full")
+    opt.step(np.full_like(weights, grad))
+    np.testing.assert_allclose(weights, -lr * np.sign(grad), rtol=1e-5)

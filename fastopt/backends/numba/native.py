@@ -74,10 +74,10 @@ def disguised(x: float, zero: int) -> Any:
 
 @_instruction(lambda: types.none)
 def use_widest_vectors(builder: Any) -> None:
-    """In the kernel that calls this. On Intel's AVX-512, LLVM would otherwise use half the width."""
+    """Have the calling function use all of AVX-512's width, where LLVM prefers half on Intel."""
     attributes = builder.function.attributes
-    if "alwaysinline" not in attributes:
-        attributes.add("noinline")  # or the choice of its wrapper would count
+    if "alwaysinline" not in attributes:  # such a function is vectorised before it is inlined
+        attributes.add("noinline")  # in its C wrapper, a kernel would lose the setting
     set.add(attributes, '"prefer-vector-width"="512"')  # which llvmlite has no name for
 
 

@@ -18,7 +18,8 @@ from .native import inlined, pointer, use_widest_vectors
 from .primitives import f32, i32, maximum, record
 from .records import STREAM
 
-_NOISE = np.array([block_noise(0, i) for i in range(BLOCK)], np.int32)  # saves a multiplication
+# What each element of a block adds to the block's noise. Reading it is faster than computing it.
+_NOISE = np.array([block_noise(0, i) for i in range(BLOCK)], np.int32)
 
 
 def decoder(dtype: np.dtype, real: np.dtype, has_low_bits: bool = False) -> int:

@@ -42,6 +42,11 @@ def test_float32_loops_are_packed_and_have_no_doubles(rule):
     assert ("sqrt.f32" in code) <= bool(re.search(r"sqrt\.v\d+f32", code) or rule.walks_rows)
 
 
+def test_loops_fill_the_processors_widest_vectors():
+    code = code_at(rule_loop(PLAIN["Adam"], FLOAT32, Conditioning()))
+    assert ("fsub <16 x float>" in code) == ("+avx512f" in compiler.FEATURES)
+
+
 def test_every_format_and_extra_is_packed():
     for storage in FORMATS.values():
         train(PLAIN["Adam"], storage, 9, steps=1, backend="numba", ema_decay=0.5)
