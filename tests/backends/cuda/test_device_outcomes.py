@@ -1,6 +1,9 @@
 """Steps do not wait, so their results and errors come later."""
 
+import itertools
 import pickle
+import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -183,3 +186,26 @@ def test_the_average_starts_from_the_weights_of_the_first_step():
     opt.write_master(np.full(3, 5.0))
     opt.step(ones())
     assert opt.state_dict()["state"]["0"]["ema"].tolist() == [5] * 3
+
+
+def test_ctrl_c_anywhere_in_a_block_leaves_the_queue_to_other_threads():
+    queue = memory().queue
+    for moment in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, _, events=events, moment=moment):
+            if event in ("call", "c_return") and next(events) == moment:
+                raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                with queue.on():
+                    pass
+            finally:
+                sys.setprofile(None)
+        assert not queue._is_inside
+        assert not queue._lock._is_owned()
+        if next(events) <= moment:
+            break
+    assert moment > 5

@@ -46,8 +46,7 @@ class Queue:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._lock, self._process = Lock(), os.getpid()
-        self._streams: Sequence[int] = ()
-        self._stream, self._depth = DEFAULT_STREAM, 0
+        self._stream, self._is_inside = DEFAULT_STREAM, False
         self._kernels: dict[Hashable, Any] = {}
         self._released: list[tuple[int, bool]] = []
         self._in_flight: deque[Transfer] = deque()
@@ -98,50 +97,50 @@ class Queue:
         if os.getpid() == self._process:
             self._call(self.driver.unpin, address)
 
-    def on(self, streams: Sequence[int] = ()) -> "_OnStreams":
-        return _OnStreams(self, streams or (DEFAULT_STREAM,))
-
-    def begin(self, streams: Sequence[int]) -> int:
-        """Enter `on`. A nested block keeps the outer block's stream."""
+    @contextmanager
+    def on(self, streams: Sequence[int] = ()) -> Iterator[int]:
+        """A nested block keeps the outer block's stream. If Ctrl-C makes Python skip the block's
+        exit, this generator is still closed, and so frees the lock."""
+        first, *others = streams or (DEFAULT_STREAM,)
         for stream in streams:
             self.refuse_capture(stream)
-        driver = self.driver
-        self._lock.acquire()
-        self._depth += 1
-        try:
-            if self._depth == 1:
-                driver.enter()
-                # Only the default stream's handle is sure to mean the same stream as before.
-                if not streams[0] == self._stream == DEFAULT_STREAM:
-                    driver.follow(streams[0], self._tail)
-                self._streams, self._stream = streams, streams[0]
-                for other in streams[1:]:
-                    driver.record(self._joint, other)
-                    driver.follow(self._stream, self._joint)
-        except BaseException:
-            self.end()
-            raise
-        return self._stream
-
-    def end(self) -> None:
-        driver = self.driver
-        try:
-            if self._depth == 1:
+        with self._lock:
+            if self._is_inside:
+                yield self._stream
+                return
+            self.driver.enter()
+            try:
+                self._is_inside = True
+                self._begin(first, others)
+                yield first
+            finally:
                 try:
-                    # A wait for the whole device would break a capture.
-                    while self._released and not self._is_capturing():
-                        address, shared = self._released.pop()
-                        if shared:
-                            driver.wait_for_all()
-                        driver.free(address, self._stream)
-                    driver.record(self._tail, self._stream)
-                    for other in self._streams[1:]:
-                        driver.follow(other, self._tail)
+                    self._end(others)
                 finally:
-                    driver.leave()
-        finally:
-            self._depth -= 1
-            self._lock.release()
+                    self._is_inside = False
+                    self.driver.leave()
+
+    def _begin(self, stream: int, others: list[int]) -> None:
+        driver = self.driver
+        # Only the default stream's handle is sure to mean the same stream as before.
+        if not stream == self._stream == DEFAULT_STREAM:
+            driver.follow(stream, self._tail)
+        self._stream = stream
+        for other in others:
+            driver.record(self._joint, other)
+            driver.follow(stream, self._joint)
+
+    def _end(self, others: list[int]) -> None:
+        driver = self.driver
+        # A wait for the whole device would break a capture.
+        while self._released and not self._is_capturing():
+            address, shared = self._released.pop()
+            if shared:
+                driver.wait_for_all()
+            driver.free(address, self._stream)
+        driver.record(self._tail, self._stream)
+        for other in others:
+            driver.follow(other, self._tail)
 
     def release(self, address: int, shared: bool) -> None:
         """Free an allocation after all work so far, on any stream at all if it is `shared`."""
@@ -221,16 +220,3 @@ class Queue:
                 transfer.data, transfer.kept = data, None
                 self._spare[transfer.size].append((transfer.address, transfer.event))
         return True
-
-
-class _OnStreams:
-    __slots__ = ("_queue", "_streams")
-
-    def __init__(self, queue: Queue, streams: Sequence[int]) -> None:
-        self._queue, self._streams = queue, streams
-
-    def __enter__(self) -> int:
-        return self._queue.begin(self._streams)
-
-    def __exit__(self, *exception: object) -> None:
-        self._queue.end()
