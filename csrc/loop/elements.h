@@ -102,7 +102,6 @@ INLINE element load_element(loop_shape shape, const step_constants *k, const ope
                  .g = g,
                  .g2 = shape.reductions & ROW_MEAN ? splat(x->row_mean) : g * g,
                  .state_count = shape.state_count,
-                 .is_rowwise = shape.reductions & ROW_MEAN,
                  .factor = k->factor,
                  .lowest = k->lowest,
                  .highest = k->highest};

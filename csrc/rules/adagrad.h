@@ -37,5 +37,5 @@ static adagrad_constants adagrad_prepare(const fastopt_rule *r, fastopt_clock cl
 
 INLINE vec adagrad_step(adagrad_constants k, element *e) {
     vec sum = e->state[0] += e->g2;
-    return k.lr * divided(e, e->g, root(sum, k.eps));
+    return k.lr * (e->g / root(sum, k.eps));
 }

@@ -60,5 +60,5 @@ INLINE vec adam_step(adam_constants k, element *e) {
     vec m = e->state[0] = blend(k.m, e->state[0], e->g);
     vec v = e->state[1] = blend(k.v, e->state[1], e->g2);
     if (e->state_count == 3) v = e->state[2] = maximum(v, e->state[2]);
-    return k.step_size * divided(e, m, root(v, k.eps));
+    return k.step_size * (m / root(v, k.eps));
 }

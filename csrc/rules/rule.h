@@ -22,7 +22,6 @@ typedef struct {
     vec inverse_rms; /* under FACTORED. It may be infinite, and NaN past the last element. */
     vec state[FASTOPT_MAX_STATES];
     int state_count;
-    bool is_rowwise; /* under ROW_MEAN */
     vec measured[2];
     real factor;
     real lowest, highest; /* the weights' bounds */
@@ -84,11 +83,6 @@ INLINE epsilon scaled_epsilon(double eps, bool inside_root, double lost, double 
 INLINE vec root(vec x, epsilon eps) { return square_root(x + eps.inside) + eps.outside; }
 INLINE vec root_at_least(vec x, epsilon eps) {
     return maximum(splat(eps.outside), square_root(x + eps.inside));
-}
-
-/* x over a root. Where a row shares its root, this leaves one division for the whole row. */
-INLINE vec divided(const element *e, vec x, vec by) {
-    return e->is_rowwise ? x * (1 / by) : x / by;
 }
 
 INLINE double bias_correction(double beta, fastopt_clock clock) {

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from table import (
     FORMATS,
+    KERNEL_BACKENDS,
     PLAIN,
     STATEFUL,
     bfloat16,
     bits,
     each,
     each_backend,
-    each_kernel_backend,
     normal,
     train,
 )
@@ -152,7 +152,10 @@ def hard_gradients(request):
     return [(grad / np.float32(10 if t >= 1000 else 1), t >= 1000) for t, grad in enumerate(noise)]
 
 
-@each_kernel_backend
+@pytest.mark.parametrize(
+    "backend",  # Numba's formats have C's bits, so the quick run takes only the first backend
+    [*KERNEL_BACKENDS[:1], *(pytest.param(x, marks=pytest.mark.slow) for x in KERNEL_BACKENDS[1:])],
+)
 @each("rule", STATEFUL)
 def test_narrow_state_is_safe(rule, hard_gradients, backend):
     mean, largest = step_sizes(rule, hard_gradients, backend=backend)

@@ -1,6 +1,7 @@
 """Squares that flush to zero never lengthen a step."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -38,6 +39,14 @@ def travel(rule, grad, **options):
     return -weights.astype(float)
 
 
+GRADIENTS = np.geomspace(1e-6, 1e8, 57)[:, None]
+
+
+@cache
+def travel_at_an_ordinary_size(rule):
+    return travel(rule, GRADIENTS, backend="numpy")
+
+
 @each_backend
 def test_adam_goes_no_further_than_torchs(backend):
     weights = np.zeros(1, np.float32)
@@ -62,10 +71,11 @@ def test_a_tiny_gradient_goes_no_further_than_in_exact_arithmetic(
         "eps_inside_sqrt"
     )
     eps = max(eps, 2) if is_inside else eps  # which a float must still hold
-    grad = np.geomspace(1e-6, 1e8, 57)[:, None]
-    wanted = travel(replace(rule, lr=1, eps=eps), grad, backend="numpy")
+    wanted = travel_at_an_ordinary_size(replace(rule, lr=1, eps=eps))
     small = replace(rule, lr=1, eps=eps * unit ** (2 if is_inside else 1))
-    found = travel(small, (grad * unit).astype(dtype), backend=backend, state_dtype=state_dtype)
+    found = travel(
+        small, (GRADIENTS * unit).astype(dtype), backend=backend, state_dtype=state_dtype
+    )
     if isinstance(rule, rules.Adadelta):  # whose steps are in the gradient's units
         found /= unit
     rounding = 0.05 if state_dtype else 1e-3

@@ -65,6 +65,7 @@ def test_a_second_process_compiles_nothing(root):
     assert step(root, "SGD(lr=0.5)") == [0.5, []]
 
 
+@pytest.mark.slow
 def test_eight_processes_that_start_on_different_rules_leave_the_right_kernels(root):
     with ThreadPoolExecutor(len(RACERS)) as pool:
         for _, fresh in pool.map(lambda rule: step(root, rule), RACERS):

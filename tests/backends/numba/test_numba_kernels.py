@@ -79,6 +79,7 @@ def test_float16_by_bit_operations_is_numpys():
             np.testing.assert_array_equal(narrowed.view(np.float16), x.astype(np.float16))
 
 
+@pytest.mark.slow
 def test_kernels_for_a_processor_with_no_extensions_are_right():
     code = """
 import numpy as np, fastopt
