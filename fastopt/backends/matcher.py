@@ -1,6 +1,7 @@
 """Stands in for the glue's `remember` and `rebind`, after an install with no compiler."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastopt.arrays import views
+from fastopt.arrays.borrowing import borrowed
 
 WRITTEN, OPTIONAL, ANY_LENGTH = 1, 2, 4  # as in csrc/python/arrays.h
 
@@ -35,13 +37,18 @@ class Matcher:
         self._extents = [_extent(array) if present else (0, 0) for array, *_, present in entries]
         self._is_written = [bool(flags & WRITTEN) for *_, flags in self._entries]
         self._checked = list(self._extents)
+        # The views of tensors that were accepted last, by position.
+        self._views: list[weakref.ref[np.ndarray] | None] = [None] * len(entries)
 
     def __call__(self, *lists: list[Any]) -> bool:
         for at, (item, (form, slot, flags)) in enumerate(
             zip(chain(*lists), self._entries, strict=False)
         ):
+            view = None
             if type(item) is not np.ndarray and not flags & ANY_LENGTH and views.is_tensor(item):
-                item = views.as_view(item)
+                item = view = borrowed(item)
+                if (last := self._views[at]) and last() is view:
+                    continue
             if item is None and flags & OPTIONAL:
                 extent = 0, 0
             elif type(item) is np.ndarray and _form(item, flags) == form:
@@ -49,6 +56,7 @@ class Matcher:
             else:
                 return False
             self._extents[at], slot.value = extent, extent[0]
+            self._views[at] = None if view is None else weakref.ref(view)
         if self._extents != self._checked:
             if self._overlaps():
                 return False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastopt import backends
+from fastopt.arrays.borrowing import borrowed
 from fastopt.arrays.layout import Staging
 from fastopt.arrays.memory import HOST, Array, Memory
 from fastopt.backends.plan import Plan
@@ -19,7 +20,7 @@ from fastopt.system.interrupts import uninterrupted
 
 from .ledger import Ledger, Skips, StepInfo
 from .planner import Planner
-from .plans import Call, KeptPlan, pattern_of, viewed
+from .plans import Call, KeptPlan, pattern_of
 from .validate import Parameter, ValidatedCall, in_weights_order, tidied
 from .verify import Check, probe
 
@@ -32,10 +33,10 @@ _new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 class Ready(NamedTuple):
-    """A plan that points at one call's arrays, some of which may be copies that this holds."""
+    """A plan that points at one call's arrays, some of which may be copies."""
 
     plan: Plan
-    call: Call
+    held: tuple[Call, ...]  # those arrays, and the tensors that their views borrow from
     validated: ValidatedCall | None = None  # None if the plan was a kept one
     staging: Staging | None = None
 
@@ -106,8 +107,8 @@ class Dispatcher:
         if kept is None or kept.with_copies != bool(call[2]):
             return None
         if kept.accepts(call, extras):
-            return Ready(kept.plan, call)
-        call = tuple(list(map(viewed, items)) for items in call)
+            return Ready(kept.plan, (call,))
+        given, call = call, tuple(list(map(borrowed, items)) for items in call)
         try:
             call = call[0], tidied(call, self.parameters, extras.zero_grads), *call[2:]
         except (TypeError, ValueError):  # validation reports it, unless the weights are at fault
@@ -115,27 +116,28 @@ class Dispatcher:
         call, staging = self._in_order(call, extras), None
         if kept.restage and not (call := kept.restage(call, staging := Staging())):
             return None
-        return Ready(kept.plan, call, staging=staging) if kept.accepts(call, extras) else None
+        fits = kept.accepts(call, extras)
+        return Ready(kept.plan, (given, call), staging=staging) if fits else None
 
     def validate(self, call: Call, states: Sequence[Mapping[str, Array]], extras: Extras) -> Ready:
         """Check the call in full, probe its kernels, and make its plan. Nothing is written."""
-        given = call[1]
-        call = self._in_order((call[0], list(map(viewed, given)), *call[2:]), extras)
+        given = call
+        call = self._in_order((call[0], list(map(borrowed, call[1])), *call[2:]), extras)
         validated = ValidatedCall(self.parameters, self.memory, call, states, extras.zero_grads)
         for span in validated.spans if self.wholes else ():
             span.whole = self.wholes.get(span.id)
-        self._planner.choose_library(validated.spans, given)
+        self._planner.choose_library(validated.spans, given[1])
         if self._check != "off" and self.backend != "numpy":
             probe(validated.spans, extras, self._planner)
         plan = self._planner.plan(validated.spans, self.counter, extras)
         keeping = None if self._compares else validated.for_keeping()
         if keeping and (rebind := plan.remember(validated.spans, keeping[0])):
-            pattern = pattern_of((call[0], given, *call[2:]), extras)
+            pattern = pattern_of(given, extras)
             if len(self._kept) >= MOST_PLANS and pattern not in self._kept:
                 self._kept.popitem()
             self.latest = KeptPlan(plan, rebind, extras, bool(call[2]), keeping[1])
             self._kept[pattern] = self.latest
-        return Ready(plan, call, validated, validated.staging)
+        return Ready(plan, (given, call), validated, validated.staging)
 
     def run(self, plan: Plan, extras: Extras, ready: Ready | None = None) -> StepInfo:
         """`ready` is needed unless the plan accepted the caller's arrays as they are."""

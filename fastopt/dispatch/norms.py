@@ -7,6 +7,7 @@ import numpy as np
 
 from fastopt import backends, validation
 from fastopt.arrays import views
+from fastopt.arrays.borrowing import borrowed
 from fastopt.arrays.containers import leaves
 from fastopt.arrays.gradients import Masked, Outer, Rows, is_scipy, is_source
 from fastopt.arrays.layout import Staging, c_order, memory_order
@@ -18,7 +19,7 @@ from fastopt.backends.spans import CLOCK, Extras, Group, Span
 from fastopt.rules import SGD
 from fastopt.system.threads import allowed
 
-from .plans import CheckoutCache, viewed
+from .plans import CheckoutCache
 
 _MAX_ELEMENTS = 2**48  # of the table that sparse rows belong to
 _NO_RULE = Group(SGD())
@@ -72,7 +73,7 @@ def squared_norm(grads: Any, *, backend: str = "auto", threads: int | None = Non
         return 0.0
     key = (backend, len(present), getattr(present[0], "shape", None))
     plan, rebind = _plans.take(key) or (None, None)
-    if not (plan and rebind and (rebind(present) or rebind(list(map(viewed, present))))):
+    if not (plan and rebind and (rebind(present) or rebind(list(map(borrowed, present))))):
         staging = Staging()
         spans, arrays = zip(
             *(_span(i, grad, staging) for i, grad in enumerate(present)), strict=True

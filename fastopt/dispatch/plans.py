@@ -5,10 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from fastopt.arrays import views
-from fastopt.arrays.gradients import is_source
 from fastopt.backends.plan import Plan, Rebind
 from fastopt.backends.spans import Extras
 
@@ -17,12 +13,6 @@ from .restaging import Restager
 # Lists of the weights, the gradients, the copies and the state, as the caller gave them. The copies
 # are empty if unused, and the state if it is the engine's own, which never moves.
 Call = tuple[list[Any], ...]
-
-
-def viewed(item: Any) -> Any:
-    """NumPy's view of another library's array, which a plan's fast check can then judge."""
-    is_plain = item is None or type(item) is np.ndarray or is_source(item)
-    return item if is_plain else views.as_view(item)
 
 
 def pattern_of(call: Call, extras: Extras) -> Hashable:

@@ -110,7 +110,7 @@ class Engine(Guard, ABC):
             self.follow_options()
 
         # The usual step: one batch, whose latest plan fits again.
-        if (batch := self._sole) and (kept := batch.dispatcher.latest):
+        if (batch := self._sole) and (kept := batch.dispatcher.latest) and not kept.restage:
             own = call if batch.takes_calls_whole else batch.select(call)
             if own and kept.accepts(own, extras):
                 if not self.only_numpy or extras.zero_grads or call[2]:

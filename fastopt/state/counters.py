@@ -8,6 +8,7 @@ import numpy as np
 
 from fastopt import validation
 from fastopt.arrays import views
+from fastopt.arrays.borrowing import borrowed
 from fastopt.arrays.memory import HOST, Array, address, memory_of, on_host
 from fastopt.system.extension import glue
 
@@ -75,7 +76,7 @@ class Counters:
         clocks, loaded = on_host(self.clocks), []
         try:
             for (index, place), source in zip(self._places, scalars, strict=True):
-                scalar = views.writable(source, "a counter")
+                scalar = views.writable(borrowed(source), "a counter")
                 if scalar.shape or scalar.dtype not in SCALAR_DTYPES:
                     return False
                 check = validation.count if place == STEP else validation.finite

@@ -1,5 +1,6 @@
 """Steps on awkward arrays, or with no glue, are validated once and give the plain result."""
 
+import weakref
 from collections import OrderedDict
 
 import numpy as np
@@ -197,3 +198,34 @@ def test_tensors_are_validated_once_and_give_the_bits_of_arrays(form, validation
         results.append(weights)
     np.testing.assert_array_equal(*results)
     assert len(validations) == 2
+
+
+class Tagged(torch.nn.Parameter):
+    """A subclass, which gets no shared view."""
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, Tagged])
+@pytest.mark.parametrize("layout", [np.copy, sliced])
+def test_reused_views_follow_their_tensors_and_keep_none_alive(kind, layout, validations):
+    homes = [layout(np.zeros(SHAPE, np.float32)) for _ in range(2)]
+    param = kind(torch.from_numpy(homes[0]))
+    opt = fastopt.torch.SGD([param], lr=1.0)
+    for home in (0, 0, 0, 1, 1, 0):
+        param.data, param.grad = torch.from_numpy(homes[home]), torch.ones(SHAPE)
+        opt.step()
+    assert (homes[0] == -4).all() and (homes[1] == -2).all()
+    storages = [weakref.ref(x.untyped_storage()) for x in (param, param.grad)]
+    param.grad, param.data = None, torch.zeros(SHAPE)
+    assert [storage() for storage in storages] == [None, None]
+
+
+@pytest.mark.parametrize("layout", [np.copy, sliced])
+def test_a_reused_view_does_not_hide_a_freed_gradient(layout, validations):
+    weights, grad = layout(np.zeros(SHAPE, np.float32)), torch.ones(SHAPE)
+    opt = fastopt.SGD(weights, lr=1.0)
+    for _ in range(3):
+        opt.step(grad)
+    grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        opt.step(grad)
+    assert (weights == -3).all()
