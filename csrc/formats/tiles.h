@@ -82,26 +82,31 @@ INLINE real *read_weights(tile *t, const fastopt_param *p, int dtype, bool has_l
     return t->values;
 }
 
+/* Rounds a vector of 16-bit weights. With no `low_bits` to fill, it does so by `noise`. */
+INLINE void store_narrow_weights(uint16_t *visible, uint16_t *low_bits, int dtype,
+                                 bool has_low_bits, f32v x, u32v noise, int left) {
+    bool half = dtype == FASTOPT_FLOAT16;
+    u16v rounded, low;
+    if (has_low_bits) {
+        rounded = half ? split_f16(x, &low) : split_bf16(x, &low);
+        store_u16(low_bits, low, left);
+    } else {
+        u32v hashed = hashed_noise(noise);
+        rounded = half ? round_f16_stochastically(x, hashed) : round_bf16_stochastically(x, hashed);
+    }
+    store_u16(visible, rounded, left);
+}
+
 INLINE void write_weights(tile *t, const fastopt_param *p, int dtype, bool has_low_bits,
                           uint32_t phase, int64_t at, int n) {
     if (WIDE == (int)FASTOPT_FLOAT64 || dtype == WIDE) return;
     uint16_t *visible = (uint16_t *)p->weights + at;
-    uint16_t *low_bits = has_low_bits ? (uint16_t *)p->low_bits + at : NULL;
-    bool half = dtype == FASTOPT_FLOAT16;
+    uint16_t *low_bits = has_low_bits ? (uint16_t *)p->low_bits + at : visible;
     u32v noise = even_noise(phase, at);
     EACH_VECTOR (i, n, FLOAT_LANES) {
         f32v x = load_f32(floats_of(t) + i, TILE);
-        u16v rounded, low;
-        if (has_low_bits) {
-            rounded = half ? split_f16(x, &low) : split_bf16(x, &low);
-            store_u16(low_bits + i, low, n - i);
-        } else {
-            u32v hashed = hashed_noise(noise);
-            rounded =
-                half ? round_f16_stochastically(x, hashed) : round_bf16_stochastically(x, hashed);
-            noise = next_noise(noise);
-        }
-        store_u16(visible + i, rounded, n - i);
+        store_narrow_weights(visible + i, low_bits + i, dtype, has_low_bits, x, noise, n - i);
+        noise = next_noise(noise);
     }
 }
 

@@ -112,41 +112,29 @@ INLINE element load_element(loop_shape shape, const step_constants *k, const ope
     return e;
 }
 
-/* A vector's update, before the guard has seen it. */
-typedef struct {
-    element e; /* with the new state */
-    vec unbounded, weight;
-} proposal;
-
-INLINE proposal propose(element_rule rule, loop_shape shape, const step_constants *k,
-                        const operands *x, int64_t i, int64_t left) {
-    element e = load_element(shape, k, x, i, left);
-    vec decayed = load_real(x->weights + i, left) * k->decay, result = rule(k->rule, &e);
-    vec moved = shape.returns_weight ? result : decayed - result;
-    return (proposal){e, moved, UNLIKELY(k->has_bounds) ? project(&e, moved) : moved};
+INLINE vec within_bounds(const step_constants *k, vec weight) {
+    element e = {.lowest = k->lowest, .highest = k->highest};
+    return UNLIKELY(k->has_bounds) ? project(&e, weight) : weight;
 }
 
 /* A sum of squares is a cheap sign that all of them are in range. */
 INLINE bool is_surely_in_range(vec squares) { return all_below(squares, 0x1p127f); }
 
-/* Adds the squares of what the guard watches, but for the state arrays in the bit set `skipped`. */
-INLINE vec add_watched(vec squares, const proposal *next, loop_shape shape, int skipped) {
-    /* A rule that returns the weight may have clamped a bad gradient out of sight. */
-    if (shape.returns_weight) squares = add_square(squares, next->e.g);
-    EACH_STATE (s, shape)
-        if (!(skipped >> s & 1)) squares = add_square(squares, next->e.state[s]);
-    return add_square(squares, next->unbounded); /* last, since it waits for any division */
-}
-
 /* Updates the vector at `i`. Returns whether the guard held any of its lanes back. */
 INLINE bool update_vector(element_rule rule, loop_shape shape, const step_constants *k,
                           const operands *x, int64_t i, int64_t left) {
-    proposal next = propose(rule, shape, k, x, i, left);
-    element e = next.e;
-    vec weight = load_real(x->weights + i, left), moved = next.weight, g = e.g;
+    element e = load_element(shape, k, x, i, left);
+    vec weight = load_real(x->weights + i, left), g = e.g, result = rule(k->rule, &e);
+    vec unbounded = shape.returns_weight ? result : weight * k->decay - result;
+    vec moved = within_bounds(k, unbounded), squares = {0};
+    /* A rule that returns the weight may have clamped a bad gradient out of sight. */
+    if (shape.returns_weight) squares = add_square(squares, g);
+    EACH_STATE (s, shape) squares = add_square(squares, e.state[s]);
+    squares = add_square(squares, unbounded); /* last, since it waits for any division */
+
     bitvec held = {0};
     bool any_held = false;
-    if (UNLIKELY(!is_surely_in_range(add_watched((vec){0}, &next, shape, 0)))) {
+    if (UNLIKELY(!is_surely_in_range(squares))) {
         bitvec bad_state = {0}, bad_row = {0};
         EACH_STATE (s, shape) {
             bad_state |= out_of_range(e.state[s], k->margin);

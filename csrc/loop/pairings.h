@@ -3,7 +3,7 @@
  * unguarded.h before adding a rule to the tile loops. */
 #pragma once
 
-#include "unguarded.h"
+#include "rows.h"
 
 typedef bool (*tile_loop)(rule_loop loop, const prepared *step, const storage *f, int64_t begin,
                           int64_t end);
@@ -62,6 +62,7 @@ static bool any_rows(rule_loop loop, const prepared *step, const storage *f, con
                {.state_count = 2, .reductions = ROW_MEAN, .row_states = 2}})
 
 #if REAL_BITS == 32 && !defined(PORTABLE_VECTORS)
+#include "unguarded.h"
 #define EACH_HOT_TILE_LOOP(X)                                 \
     X(adam_with_extras, adam, MOMENTS(F32, false, F32))       \
     X(adam_mixed, adam, MOMENTS(BF16, true, F32))             \
@@ -94,7 +95,7 @@ static bool any_rows(rule_loop loop, const prepared *step, const storage *f, con
         WITH_OWN_STEP(rule)                                                                   \
         bool held = false;                                                                    \
         for (int64_t at = begin; at < end; at += TILE)                                        \
-            if (!try_unguarded(rule##_element, &step, &constant, at))                         \
+            if (!try_unguarded(&step, &constant, at))                                         \
                 held |= any_tiles(loop, shared, f, at, at + TILE);                            \
         return held;                                                                          \
     }

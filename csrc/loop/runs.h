@@ -118,15 +118,25 @@ INLINE void prefetch_elements(const void *array, int dtype, int64_t at, int n) {
 }
 
 /* Each stage touches one array in a burst, which the processor's own prefetcher follows poorly.
- * This asks for the `n` elements that lie a few tiles after `now`, even past the arrays' end. */
-INLINE void prefetch_later(const fastopt_param *p, const storage *f, int64_t now, int n) {
-    int64_t at = now + 4 * TILE;
+ * These ask for the `n` elements that lie a few tiles after `now`, even past the arrays' end. */
+enum { PREFETCH_DISTANCE = 4 * TILE };
+
+INLINE void prefetch_weights(const fastopt_param *p, const storage *f, int64_t now, int n) {
+    int64_t at = now + PREFETCH_DISTANCE;
     prefetch_elements(p->weights, f->weights, at, n);
-    prefetch_elements(p->grad, f->grad, at, n);
     if (f->has_low_bits) prefetch_elements(p->low_bits, FASTOPT_BFLOAT16, at, n);
+    if (p->ema) prefetch_elements(p->ema, WIDE, at, n);
+}
+
+INLINE void prefetch_grad_and_state(const fastopt_param *p, const storage *f, int64_t now, int n) {
+    int64_t at = now + PREFETCH_DISTANCE;
+    prefetch_elements(p->grad, f->grad, at, n);
     EACH_STATE (s, f->shape)
         if (!is_per_row(f->shape, s)) prefetch_elements(p->state[s], f->state[s], at, n);
-    if (p->ema) prefetch_elements(p->ema, WIDE, at, n);
+}
+
+INLINE void prefetch_later(const fastopt_param *p, const storage *f, int64_t now, int n) {
+    prefetch_weights(p, f, now, n), prefetch_grad_and_state(p, f, now, n);
 }
 
 /* Rounds new state to float32 where it is to be encoded, and finds the peaks of int8's blocks. */
@@ -140,13 +150,12 @@ INLINE per_block finish_state(tiles *t, const storage *f, int n) {
     return peaks;
 }
 
-/* Writes back what `decode` had to copy, and does the extras. */
-INLINE void encode(tiles *t, per_block peaks, const prepared *step, const storage *f, run r,
-                   int64_t column, int n) {
+/* Writes back the state that `decode` had to copy, and does the extras. */
+INLINE void finish_tile(tiles *t, per_block peaks, const prepared *step, const storage *f, run r,
+                        int64_t column, int n) {
     const fastopt_param *p = step->param;
     const noise_phases *noise = &step->noise;
     int64_t at = r.at + column;
-    write_weights(&t->weights, p, f->weights, f->has_low_bits, noise->weights, at, n);
     EACH_STATE (s, f->shape) {
         if (f->state[s] == WIDE) continue;
         const float *values = floats_of(&t->state[s]);
@@ -171,7 +180,10 @@ INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, 
         x.plane_size = p->size;
     }
     bool held = loop(f->shape.state_count, f->shape.reductions, &step->k, &x, n);
-    encode(&t, finish_state(&t, f, n), step, f, r, column, n);
+    per_block peaks = finish_state(&t, f, n);
+    write_weights(&t.weights, p, f->weights, f->has_low_bits, step->noise.weights, r.at + column,
+                  n);
+    finish_tile(&t, peaks, step, f, r, column, n);
     return held;
 }
 

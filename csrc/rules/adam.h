@@ -56,9 +56,17 @@ static adam_constants adam_prepare(const fastopt_rule *r, fastopt_clock clock, d
     return k;
 }
 
-INLINE vec adam_step(adam_constants k, element *e) {
-    vec m = e->state[0] = blend(k.m, e->state[0], e->g);
+/* Updates the moments, and returns what divides the first of them. */
+INLINE vec adam_divisor(adam_constants k, element *e) {
+    e->state[0] = blend(k.m, e->state[0], e->g);
     vec v = e->state[1] = blend(k.v, e->state[1], e->g2);
     if (e->state_count == 3) v = e->state[2] = maximum(v, e->state[2]);
-    return k.step_size * (m / root(v, k.eps));
+    return root(v, k.eps);
+}
+
+INLINE vec adam_move(adam_constants k, vec m, vec divisor) { return k.step_size * (m / divisor); }
+
+INLINE vec adam_step(adam_constants k, element *e) {
+    vec divisor = adam_divisor(k, e);
+    return adam_move(k, e->state[0], divisor);
 }
