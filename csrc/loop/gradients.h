@@ -85,7 +85,7 @@ INLINE void zero_gradient(const fastopt_param *p, int dtype, gradient_run run, i
 /* Adds the squares of n conditioned gradients. `weights` is read only under L2 decay. */
 INLINE void add_squares(lane_sums *sums, conditioning k, const real *g, const real *weights,
                         int n) {
-    for (int start = 0; start < n; start += SUM_LANES) {
+    EACH_VECTOR (start, n, SUM_LANES) {
 #pragma GCC unroll 4
         for (int part = 0; part < SUM_VECTORS; part++) {
             int i = start + part * LANES;

@@ -102,19 +102,32 @@ static bool any_rows(rule_loop loop, const prepared *step, const storage *f, con
 EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
 
 /* The same loop for each range of widths, in which the compiler can drop its inner loops. */
-INLINE bool short_rows_by_width(rule_loop loop, const prepared *step, const storage *f,
-                                const slice *s) {
-    int64_t width = s->param->row_width;
+INLINE bool rows_by_width(rule_loop loop, const prepared *step, const storage *f, const slice *s) {
+    int64_t width = step->param->row_width;
+    if (width > TILE) return update_rows(loop, step, f, s);
     if (width < LANES) return update_short_rows(loop, step, f, s, width);
     return update_short_rows(loop, step, f, s, width);
+}
+
+/* The usual sparse step gets a copy of the loop that tests for no option. With few instructions in
+ * a row, the processor can wait for several rows at once. */
+INLINE bool hot_rows(rule_loop loop, const prepared *step, const storage *f, const slice *s) {
+    const fastopt_param *p = step->param;
+    if (!s->rows || p->mask || step->k.gradient.needed || step->k.has_bounds || has_extras(step))
+        return rows_by_width(loop, step, f, s);
+    prepared plain = *step;
+    plain.k.gradient = (conditioning){0};
+    distinct_rows rows = *s->rows;
+    ASSUME(rows.next);
+    slice own = {.param = p, .rows = &rows, .begin = s->begin, .end = s->end};
+    return rows_by_width(loop, &plain, f, &own);
 }
 
 #define DEFINE_ROW_LOOP(name, rule, constant)                                                    \
     static bool name(rule_loop loop, const prepared *shared, const storage *f, const slice *s) { \
         (void)loop, (void)f;                                                                     \
         WITH_OWN_STEP(rule)                                                                      \
-        if (param.row_width > TILE) return update_rows(rule##_inlined, &step, &constant, s);     \
-        return short_rows_by_width(rule##_inlined, &step, &constant, s);                         \
+        return hot_rows(rule##_inlined, &step, &constant, s);                                    \
     }
 EACH_HOT_ROW_LOOP(DEFINE_ROW_LOOP)
 

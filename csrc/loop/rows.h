@@ -57,6 +57,7 @@ INLINE void prefetch_run(const void *array, int dtype, int64_t at, int n, bool t
     const char *start = element_at(array, dtype, at);
     /* A masked access waits for the lines of the whole vector. */
     int64_t bytes = divide_up(n, LANES) * LANES * (int64_t)dtype_size(dtype);
+#pragma GCC unroll 8
     for (int64_t i = 0; i < bytes; i += 64) prefetch_line(start + i, to_write);
     prefetch_line(start + bytes - 1, to_write);
 }
@@ -83,29 +84,21 @@ INLINE void prefetch_row(const fastopt_param *p, const storage *f, const distinc
     }
 }
 
-/* Rows of up to a tile. Each stage takes a group of them, so that their long waits overlap: for
- * the TLB, then for sums, and then for roots and divisions. */
+/* Rows of up to a tile. */
 INLINE bool update_short_rows(rule_loop loop, const prepared *step, const storage *f,
                               const slice *s, int64_t width) {
-    enum { GROUP = 8, GROUP_OF_LONG_ROWS = 3, AHEAD = 16 };
+    enum { AHEAD = 16 };
     ASSUME(width >= 1 && width <= TILE);
     const fastopt_param *p = step->param;
+    int n = (int)width;
     bool held = false;
-    /* A core can wait for only so many cache lines at once. */
-    int most = width > TILE / 2 ? GROUP_OF_LONG_ROWS : GROUP;
-    for (int64_t first = s->begin; first < s->end; first += most) {
-        int count = (int)smaller(most, s->end - first), n = (int)width;
-        row rows[GROUP];
-        tile values[GROUP];
-        for (int j = 0; j < count; j++)
-            rows[j] = read_row(step, f, s, first + j, width, &values[j]);
-        for (int j = 0; j < count; j++) {
-            int64_t later = first + j + AHEAD;
-            if (s->rows && later < s->rows->count) prefetch_row(p, f, s->rows, later, width, 0, n);
-            if (!s->rows && step->prefetches) prefetch_later(p, f, rows[j].run.at, n);
-            ASSUME(rows[j].run.gradient.values);
-            held |= update_tile(loop, step, f, operands_of_row(p, f, &rows[j]), rows[j].run, 0, n);
-        }
+    for (int64_t i = s->begin; i < s->end; i++) {
+        tile values;
+        row r = read_row(step, f, s, i, width, &values);
+        if (s->rows && i + AHEAD < s->rows->count)
+            prefetch_row(p, f, s->rows, i + AHEAD, width, 0, n);
+        if (!s->rows && step->prefetches) prefetch_later(p, f, r.run.at, n);
+        held |= update_tile(loop, step, f, operands_of_row(p, f, &r), r.run, 0, n);
     }
     return held;
 }
@@ -113,7 +106,7 @@ INLINE bool update_short_rows(rule_loop loop, const prepared *step, const storag
 /* Rows of any width. While one tile is updated, the same tile of a later row is on its way. */
 INLINE bool update_rows(rule_loop loop, const prepared *step, const storage *f, const slice *s) {
     const fastopt_param *p = step->param;
-    int64_t width = p->row_width, ahead = 1 + 8 * TILE / width;
+    int64_t width = p->row_width, ahead = 1 + 4 * TILE / width;
     bool held = false;
     for (int64_t i = s->begin; i < s->end; i++) {
         row r = read_row(step, f, s, i, width, NULL);
