@@ -15,7 +15,7 @@ from table import BACKENDS, FORMATS, KERNEL_BACKENDS, VARIANTS, each, normal
 
 import fastopt
 from fastopt import VerificationError, backends
-from fastopt.backends import c, pool
+from fastopt.backends import blas, c, pool
 from fastopt.backends.spans import Group
 
 
@@ -118,6 +118,17 @@ def test_the_probe_catches_threads_that_lose_their_work(form, backend, many_thre
     assert step(10).step == 1  # which uses no thread
     with pytest.raises(VerificationError, match="wrong for the probe"):
         step(1000)
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+def test_the_probe_catches_a_wrong_blas(backend, monkeypatch):
+    idle = c.ffi.callback("fastopt_multiply", lambda product: None)
+    monkeypatch.setattr(blas, "MULTIPLY", int(c.ffi.cast("uintptr_t", idle)))
+    monkeypatch.setattr(sys.modules["fastopt.dispatch.verify.probe"], "_passed", set())
+    opt = fastopt.SGD(normal((6, 7)), backend=backend)
+    assert opt.step(fastopt.Outer(normal((2, 6)), normal((2, 7)))).step == 1
+    with pytest.raises(VerificationError, match="wrong for the probe"):
+        opt.step(fastopt.Outer(normal((blas.LARGE_BATCH, 6)), normal((blas.LARGE_BATCH, 7))))
 
 
 @pytest.mark.parametrize("spoiled", range(1, 7))

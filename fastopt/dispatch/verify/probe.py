@@ -10,6 +10,7 @@ import numpy as np
 from fastopt import backends
 from fastopt.arrays.gradients import Masked, Outer, Rows
 from fastopt.arrays.memory import HOST, Array, Memory, memory_of
+from fastopt.backends import blas
 from fastopt.backends.reference.pieces import Pieces
 from fastopt.backends.spans import CLOCK, Extras, Form, Group, Span
 from fastopt.backends.sums import new_sums
@@ -23,7 +24,7 @@ from .compare import Check
 SHAPE = (33, BLOCK + 23)
 ROWS = np.arange(30) * 7 % 22  # out of order, and some twice
 OFFSETS = np.array([0, 4, 4, 5, 29, 30])  # with an empty bag, and a row twice in one
-SAMPLES = 5  # of an outer product
+SAMPLES = 5  # of an outer product, unless it goes to BLAS
 # On the host, a step on so many copies is cut into tasks for two threads, within and between them.
 COPIES = 7
 THREADED_SIZE = 32768  # fewer weights start no thread, so neither does their probe
@@ -46,14 +47,19 @@ def _moved(array: np.ndarray, memory: Memory) -> Array:
     return moved
 
 
+def _uses_blas(span: Span) -> bool:
+    return blas.takes(span.source) and memory_of(span.weights) is HOST
+
+
 def _source_like(like: Span, frequencies: Iterator[int], memory: Memory) -> tuple[Any, int]:
     """A source with the same sides and no values, and how many rows its values must have."""
     if like.source is None:
         return None, SHAPE[0]
     sides = like.source.sides()
     if "left" in sides:
-        left = _wave(SAMPLES * SHAPE[0], frequencies).astype(sides["left"].dtype)
-        return Outer(_moved(left.reshape(SAMPLES, -1), memory), None), SAMPLES
+        samples = blas.LARGE_BATCH if _uses_blas(like) else SAMPLES
+        left = _wave(samples * SHAPE[0], frequencies).astype(sides["left"].dtype)
+        return Outer(_moved(left.reshape(samples, -1), memory), None), samples
     if "mask" in sides:
         return Masked(np.isin(np.arange(SHAPE[0]), ROWS * 3 // 2), None), SHAPE[0]
     rows = Rows(ROWS, None, OFFSETS if "offsets" in sides else None)
@@ -114,7 +120,8 @@ def probe(spans: Sequence[Span], extras: Extras, planner: Planner) -> None:
         extras = extras._replace(threads=1)
     threading = extras.threads > 1, extras.openmp
     for span in spans:
-        key = (module.Plan, module.describe(), extras.variant, threading, planner.code_of(span))
+        code = planner.code_of(span), _uses_blas(span)
+        key = (module.Plan, module.describe(), extras.variant, threading, code)
         if key in _passed:
             continue
         used: dict[str, Any] = {k: v for k, v in EXTRAS.items() if getattr(extras, k) is not None}
@@ -126,7 +133,7 @@ def probe(spans: Sequence[Span], extras: Extras, planner: Planner) -> None:
         check.compare(outcome := plan.step())
         # A copy whose bits differ takes the first's place, to be judged too. Matrix libraries may
         # round each copy in another way, which the check has not watched.
-        for other in () if span.rule.orthogonalises else trial[1:]:
+        for other in () if span.rule.orthogonalises or _uses_blas(span) else trial[1:]:
             pairs = list(zip(_arrays(trial[0]), _arrays(other), strict=True))
             if any(first.tobytes() != own.tobytes() for first, own in pairs):
                 for first, own in pairs:
