@@ -16,7 +16,8 @@ static fastopt_multiply library_for(const fastopt_param *p, const fastopt_option
 }
 
 static int64_t panel_of(const fastopt_param *p, const fastopt_options *o) {
-    int64_t rows = library_for(p, o) ? smaller(LIBRARY_ROWS, height_of(p) / 8) : 0;
+    int64_t wanted = library_for(p, o) ? LIBRARY_ROWS : smaller(p->row_count / 4, PACKED_ROWS);
+    int64_t rows = smaller(wanted, height_of(p) / 8) & -OWN_ROWS;
     rows = larger(rows, larger(OWN_ROWS, SMALLEST_PANEL / p->row_width & -OWN_ROWS));
     return smaller(smaller(rows, height_of(p)) * p->row_width, LARGEST_PANEL);
 }

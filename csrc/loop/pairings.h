@@ -1,6 +1,5 @@
 /* Formats add to rules: one general loop decodes any storage and calls any rule. The hottest
- * pairings are also compiled with their storage and rule as constants. Read the condition in
- * unguarded.h before adding a rule to the tile loops. */
+ * pairings are also compiled with their storage and rule as constants. */
 #pragma once
 
 #include "rows.h"
@@ -63,21 +62,21 @@ static bool any_rows(rule_loop loop, const prepared *step, const storage *f, con
 
 #if REAL_BITS == 32 && !defined(PORTABLE_VECTORS)
 #include "unguarded.h"
-#define EACH_HOT_TILE_LOOP(X)                                 \
-    X(adam_with_extras, adam, MOMENTS(F32, false, F32))       \
-    X(adam_mixed, adam, MOMENTS(BF16, true, F32))             \
-    X(adam_mixed_bf16_state, adam, MOMENTS(BF16, true, BF16)) \
-    X(adam_mixed_int8_state, adam, MOMENTS(BF16, true, INT8)) \
-    X(adam_all_bf16, adam, MOMENTS(BF16, false, BF16))        \
-    X(adam_compact, adam, MOMENTS(BF16, false, INT8))         \
-    X(adam_bf16_state, adam, MOMENTS(F32, false, BF16))       \
-    X(adam_int8_state, adam, MOMENTS(F32, false, INT8))
+#define EACH_ADAM_TILE_LOOP(X)                          \
+    X(adam_with_extras, MOMENTS(F32, false, F32))       \
+    X(adam_mixed, MOMENTS(BF16, true, F32))             \
+    X(adam_mixed_bf16_state, MOMENTS(BF16, true, BF16)) \
+    X(adam_mixed_int8_state, MOMENTS(BF16, true, INT8)) \
+    X(adam_all_bf16, MOMENTS(BF16, false, BF16))        \
+    X(adam_compact, MOMENTS(BF16, false, INT8))         \
+    X(adam_bf16_state, MOMENTS(F32, false, BF16))       \
+    X(adam_int8_state, MOMENTS(F32, false, INT8))
 #define EACH_HOT_ROW_LOOP(X)                     \
     X(adam_rows, adam, MOMENTS(F32, false, F32)) \
     X(adam_row_moments, adam, ROW_MOMENTS)       \
     X(adagrad_row_sums, adagrad, ROW_SUMS)
 #else
-#define EACH_HOT_TILE_LOOP(X)
+#define EACH_ADAM_TILE_LOOP(X)
 #define EACH_HOT_ROW_LOOP(X)
 #endif
 
@@ -89,17 +88,17 @@ static bool any_rows(rule_loop loop, const prepared *step, const storage *f, con
     prepared step = *shared;                              \
     step.k.rule = &constants, step.param = &param;
 
-#define DEFINE_TILE_LOOP(name, rule, constant)                                                \
+#define DEFINE_TILE_LOOP(name, constant)                                                      \
     static bool name(rule_loop loop, const prepared *shared, const storage *f, int64_t begin, \
                      int64_t end) {                                                           \
-        WITH_OWN_STEP(rule)                                                                   \
+        WITH_OWN_STEP(adam)                                                                   \
         bool held = false;                                                                    \
         for (int64_t at = begin; at < end; at += TILE)                                        \
             if (!try_unguarded(&step, &constant, at))                                         \
                 held |= any_tiles(loop, shared, f, at, at + TILE);                            \
         return held;                                                                          \
     }
-EACH_HOT_TILE_LOOP(DEFINE_TILE_LOOP)
+EACH_ADAM_TILE_LOOP(DEFINE_TILE_LOOP)
 
 /* The same loop for each range of widths, in which the compiler can drop its inner loops. */
 INLINE bool rows_by_width(rule_loop loop, const prepared *step, const storage *f, const slice *s) {
@@ -139,10 +138,11 @@ INLINE bool same_storage(storage a, storage b) {
 
 #define RETURN_IF_MATCHING(name, rule, constant) \
     if (loop == rule##_loop && same_storage(*f, constant)) return name;
+#define RETURN_IF_ADAM_MATCHES(name, constant) RETURN_IF_MATCHING(name, adam, constant)
 
 static tile_loop tile_loop_for(rule_loop loop, const storage *f) {
     (void)loop, (void)f;
-    EACH_HOT_TILE_LOOP(RETURN_IF_MATCHING)
+    EACH_ADAM_TILE_LOOP(RETURN_IF_ADAM_MATCHES)
     return any_tiles;
 }
 

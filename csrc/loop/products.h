@@ -2,7 +2,7 @@
  * bits on every instruction set and in every rectangle. */
 #pragma once
 
-#include "../formats/tiles.h"
+#include "runs.h"
 
 /* A block of this many rows and columns stays in registers. */
 enum { BLOCK_ROWS = VECTOR_BYTES == 64 ? 8 : 4, STRIP = 2 * LANES };
@@ -30,21 +30,27 @@ static void pack_right(const fastopt_param *p, void *packed) {
     }
 }
 
-/* PACKED_ROWS places for each sample. Each thread packs its own rows, since a narrow matrix's left
- * factor may be larger than its weights. */
+/* Packed, `left` comes in blocks of rows, each with its samples one after another. Each thread
+ * packs its own rows, since a narrow matrix's left factor may be larger than its weights. */
 INLINE void pack_left(const fastopt_param *p, real *packed, int64_t row, int rows) {
-    for (int64_t b = 0, height = height_of(p); b < p->row_count; b++, packed += PACKED_ROWS) {
+    int64_t batch = p->row_count, height = height_of(p);
+    for (int64_t b = 0; b < batch; b++, packed += BLOCK_ROWS) {
         tile t;
         const real *x = read_floats(&t, p->left, p->grad_dtype, b * height + row, rows);
-        EACH_VECTOR (i, rows, LANES) store_real(packed + i, load_real(x + i, rows - i), LANES);
+        int i = 0;
+        for (; i + BLOCK_ROWS <= rows; i += BLOCK_ROWS)
+            memcpy(packed + i * batch, x + i, BLOCK_ROWS * sizeof *x);
+        for (int j = 0; i + j < rows; j++) packed[i * batch + j] = x[i + j];
     }
 }
 
 INLINE void multiply_block(real *out, int64_t width, const real *left, const real *strip,
                            int64_t batch, int rows) {
+    enum { SAMPLES_AHEAD = 16 };
     vec sums[BLOCK_ROWS][2];
     EACH_VECTOR (i, rows, 1) sums[i][0] = sums[i][1] = splat(0);
-    for (int64_t b = 0; b < batch; b++, strip += STRIP, left += PACKED_ROWS) {
+    for (int64_t b = 0; b < batch; b++, strip += STRIP, left += BLOCK_ROWS) {
+        prefetch_elements(strip, WIDE, SAMPLES_AHEAD * STRIP, STRIP);
         vec low = load_real(strip, LANES), high = load_real(strip + LANES, LANES);
         EACH_VECTOR (i, rows, 1) {
             sums[i][0] = add_product(sums[i][0], left[i], low);
@@ -71,8 +77,9 @@ static void multiply_rectangle(const fastopt_param *p, const void *right, void *
             const real *strip = (const real *)right + column * batch;
             real *out = (real *)part.out + row * width + (column - part.column);
             for (; i + BLOCK_ROWS <= rows; i += BLOCK_ROWS)
-                multiply_block(out + i * width, width, left + i, strip, batch, BLOCK_ROWS);
-            for (; i < rows; i++) multiply_block(out + i * width, width, left + i, strip, batch, 1);
+                multiply_block(out + i * width, width, left + i * batch, strip, batch, BLOCK_ROWS);
+            for (const real *rest = left + i * batch; i < rows; i++)
+                multiply_block(out + i * width, width, rest++, strip, batch, 1);
         }
     }
 }

@@ -70,11 +70,13 @@ INLINE void propose_weights(proposal *next, const prepared *step, const storage 
     next->squares = squares;
 }
 
-/* Not memcpy, which a compiler may turn into narrower moves or a call. */
+/* Vector by vector, since a compiler may turn one long copy into narrower moves or a call. */
 INLINE void copy_tile(void *array, int dtype, int64_t at, const void *values) {
-    uint8_t *to = element_at(array, dtype, at);
-    EACH_VECTOR (i, TILE * (int)dtype_size(dtype), VECTOR_BYTES)
-        store_packed(to + i, load_packed((const uint8_t *)values + i, VECTOR_BYTES), VECTOR_BYTES);
+    char *to = element_at(array, dtype, at);
+    EACH_VECTOR (i, TILE * (int)dtype_size(dtype), VECTOR_BYTES) {
+        u32v bytes = load_packed((const uint8_t *)values + i, VECTOR_BYTES);
+        memcpy(to + i, &bytes, sizeof bytes);
+    }
 }
 
 /* If a value may be out of range, this writes nothing and returns false. */

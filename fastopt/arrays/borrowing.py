@@ -9,7 +9,7 @@ from .gradients import is_source
 from .memory import array_at
 from .views import as_view
 
-_MOST_VIEWS = 2**14
+_MOST_VIEWS = 2**15
 _views: dict[tuple[Any, ...], np.ndarray] = {}
 
 
@@ -19,7 +19,7 @@ def _place_of(item: Any) -> tuple[Any, ...] | None:
     if not (torch and (kind is torch.Tensor or kind is torch.nn.Parameter) and item.is_cpu):
         return None
     try:
-        room = item.untyped_storage().nbytes()
+        room = item.untyped_storage().nbytes(), item.storage_offset()
         return item.data_ptr(), item.shape, item.stride(), item.dtype, item.is_neg(), room
     except RuntimeError:  # it is sparse or nested
         return None
@@ -28,14 +28,14 @@ def _place_of(item: Any) -> tuple[Any, ...] | None:
 def borrowed(item: Any) -> Any:
     """A view of another library's array, which a plan's fast check can then judge. Anything else
     comes back as it is. A tensor that lies where one lay before gets the very same view, which
-    does not keep its memory alive: the caller must hold `item` for as long as it uses that."""
+    does not keep its memory alive: as with the glue's pointers, the tensor must do that."""
     if item is None or type(item) is np.ndarray:
         return item
     if (place := _place_of(item)) is None:
         return item if is_source(item) else as_view(item)
     if (known := _views.get(place)) is not None:
         return known
-    if (view := as_view(item)) is not item:
+    if (view := as_view(item)) is not item and _place_of(item) == place:  # no thread moved it
         if len(_views) >= _MOST_VIEWS:
             _views.clear()
         view = _views[place] = array_at(place[0], view.shape, view.strides, view.dtype)

@@ -131,6 +131,22 @@ def test_the_probe_catches_a_wrong_blas(backend, monkeypatch):
         opt.step(fastopt.Outer(normal((blas.LARGE_BATCH, 6)), normal((blas.LARGE_BATCH, 7))))
 
 
+def test_the_probe_accepts_copies_that_differ_by_rounding(monkeypatch):
+    class Plan(c.Plan):
+        def __init__(self, spans, counter):
+            super().__init__(spans, counter)
+            self.last = spans[-1].weights
+
+        def step(self):
+            outcome = super().step()
+            self.last[:1] = np.nextafter(self.last[:1], 9)
+            return outcome
+
+    monkeypatch.setattr(backends, "load", lambda name: SimpleNamespace(Plan=Plan, describe=str))
+    opt = fastopt.Adafactor(normal((5, 6)), backend="c")
+    assert opt.step(normal((5, 6), seed=1)).step == 1
+
+
 @pytest.mark.parametrize("spoiled", range(1, 7))
 def test_the_probe_catches_a_kernel_that_is_wrong_only_in_later_tasks(spoiled, monkeypatch):
     class Plan(c.Plan):

@@ -131,9 +131,9 @@ def probe(spans: Sequence[Span], extras: Extras, planner: Planner) -> None:
         check = Check(trial[:1], trial_extras, planner.backend, full=True, copies=len(trial))
         check.watch(plan)
         check.compare(outcome := plan.step())
-        # A copy whose bits differ takes the first's place, to be judged too. Matrix libraries may
-        # round each copy in another way, which the check has not watched.
-        for other in () if span.rule.orthogonalises or _uses_blas(span) else trial[1:]:
+        # A copy whose bits differ takes the first's place, to be judged too. Under Muon, a matrix
+        # library may round each copy in another way, which the check has not watched.
+        for other in () if span.rule.orthogonalises else trial[1:]:
             pairs = list(zip(_arrays(trial[0]), _arrays(other), strict=True))
             if any(first.tobytes() != own.tobytes() for first, own in pairs):
                 for first, own in pairs:

@@ -26,7 +26,8 @@ class SumsJudge(Judge):
     ) -> None:
         """The sums themselves can only be judged if it `has_all` of the tensor's pieces."""
         super().__init__(span, pieces, extras, backend)
-        self._has_all, self._factors = has_all, self._read_factors()
+        self._has_all = has_all
+        self._factors = self._old_factors = self._read_factors()
 
     def _read_factors(self) -> Factors | None:
         return Factors(self.span, self.steps + 1.0) if self.span.rule.is_factored else None
@@ -34,7 +35,7 @@ class SumsJudge(Judge):
     def compare_step(self, now: step.Moment) -> bool:
         assert self.span.sums is not None
         now = now._replace(totals=memory_of(self.span.sums).take(self.span.sums, slice(sums.ROWS)))
-        old = self._factors
+        old = self._old_factors
         new = self._factors = self._read_factors()
         if self._has_all:
             is_spoilt = bool(old and new and self._compare_factors(old, new, now))
