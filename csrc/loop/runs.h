@@ -164,9 +164,12 @@ INLINE void finish_tile(tiles *t, per_block peaks, const prepared *step, const s
         else
             write_bf16_state(values, p, s, noise->state[s], at, n);
     }
+    /* Field by field: Clang would pass the original's address, and so keep `step` in memory. */
+    const tile_extras *e = &step->extras;
     if (has_extras(step))
-        apply_extras(step->extras, f->weights == WIDE ? (real *)p->weights + at : t->weights.values,
-                     r, column, n);
+        apply_extras((tile_extras){e->param, e->ema_rate, e->ema_dither, e->zero_grads},
+                     f->weights == WIDE ? (real *)p->weights + at : t->weights.values, r, column,
+                     n);
 }
 
 INLINE bool update_tile(rule_loop loop, const prepared *step, const storage *f, operands given,

@@ -29,7 +29,8 @@ INLINE void propose_moments(proposal *next, const prepared *step, const storage 
 #pragma GCC unroll 1
     for (int done = 0; done < TILE; done += PART) {
         prefetch_grad_and_state(p, f, at + done, PART);
-        EACH_VECTOR (j, PART, LANES) {
+#pragma GCC unroll 4
+        for (int j = 0; j < PART; j += LANES) {
             int i = done + j;
             tiles t;
             operands x = decode(&t, p, f, scales, (operands){0}, (run){0}, at + i, LANES);
@@ -50,7 +51,8 @@ INLINE void propose_weights(proposal *next, const prepared *step, const storage 
 #pragma GCC unroll 1
     for (int done = 0; done < TILE; done += PART) {
         prefetch_weights(step->param, f, at + done, PART);
-        EACH_VECTOR (j, PART, LANES) {
+#pragma GCC unroll 4
+        for (int j = 0; j < PART; j += LANES) {
             int i = done + j;
             tile t;
             real *old = read_weights(&t, step->param, f->weights, f->has_low_bits, at + i, LANES);
