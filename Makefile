@@ -8,17 +8,25 @@ TOOLS := build/platforms/tools
 BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 DEEPSPEED := --no-build-isolation deepspeed==0.20.4  # its build looks at the installed torch
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Tests start many processes, which would otherwise each compile the package.
+unexport PYTHONDONTWRITEBYTECODE
 
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+INTEGRATION := tests/backends/cuda tests/backends/numba/test_numba_cache.py tests/mpi \
+    tests/torch/test_torch_distributed.py
 PLATFORM_TESTS := $(addprefix test-,wheel floors newest free-threaded windows macos workflow)
 
 .PHONY: $(PLATFORM_TESTS) test-platforms
-.PHONY: demo test test-slow test-c lint stubs bench gpu clean
+.PHONY: demo test test-integration test-slow test-c lint stubs bench gpu clean
 
 demo: $(VENV)/installed-plot
 	$(BIN)/fastopt demo
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) $(addprefix --ignore=,$(INTEGRATION))
+
+test-integration: $(VENV)/installed-test
+	$(PYTEST) $(INTEGRATION)
 
 test-slow: $(VENV)/installed-deepspeed
 	$(BIN)/pytest -m "slow and not gpu" --numprocesses=2 --dist=loadfile
